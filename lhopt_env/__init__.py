@@ -1,0 +1,1 @@
+"""Steer PyTorch training with an agent."""

@@ -1,0 +1,1 @@
+"""Update rules, hyperparameters, accumulation, the invalid-gradient guard and `LHOpt`."""

@@ -1,0 +1,100 @@
+"""A task under one seed: its model, its batches and its losses, with no optimiser."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from lhopt_env.tasks.examples import as_examples
+from lhopt_env.tasks.feeds import make_feed, no_batches, to_device
+from lhopt_env.tasks.randomness import Purpose, Randomness, stream
+from lhopt_env.tasks.task import Task
+
+
+def build_model(task: Task, device: torch.device) -> nn.Module:
+    model = task.model()
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"Task.model must return an nn.Module, not a {type(model).__name__}.")
+    if not any(parameter.requires_grad and parameter.numel() for parameter in model.parameters()):
+        raise ValueError(f"The model ({type(model).__name__}) has nothing to train: no parameter requires a gradient.")
+    return (model if device.type == "cpu" else model.to(device)).train()
+
+
+def compute_loss(task: Task, model: nn.Module, batch: Any, device: torch.device) -> Tensor:
+    if task.autocast is None:
+        loss = task.loss(model, batch)
+    else:
+        with torch.autocast(device.type, task.autocast):
+            loss = task.loss(model, batch)
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        got = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
+        raise ValueError(f"Task.loss must return a scalar tensor, not {got}. Reduce it, for example with .mean().")
+    return loss.reshape(()) if loss.ndim else loss
+
+
+def mean_over_validation(task: Task, seed: int, device: torch.device, loss: Callable[[Any], Any]) -> Any:
+    """The mean of `loss(batch)`, with each batch weighted by its length. Every call draws the same random numbers."""
+    assert task.validation is not None
+    total, examples = 0.0, 0
+    with torch.no_grad(), Randomness(seed, Purpose.VALIDATION, device, task.validation):
+        for batch in as_examples(task.validation) or task.validation:
+            size = next((len(leaf) for leaf in pytree.tree_leaves(batch) if torch.is_tensor(leaf) and leaf.ndim), 1)
+            total, examples = total + size * loss(to_device(batch, device)), examples + size
+    if examples == 0:
+        raise no_batches("validation", task.validation)
+    return total / examples
+
+
+class Job:
+    """One seeded instance of a task. Any optimiser that trains it meets the same weights, batches and faults.
+
+    ```
+    job = Job(task, seed)
+    with job.randomness:
+        for _ in range(task.steps):
+            job.loss(job.next_batch()).backward()
+            ...
+    job.validate()
+    ```
+    """
+
+    def __init__(self, task: Task, seed: int, device: torch.device | str = "cpu") -> None:
+        self.task, self.seed, self.device = task, seed, torch.device(device)
+        self.randomness = Randomness(seed, Purpose.MODEL, self.device)
+        with self.randomness:
+            self.model = build_model(task, self.device)
+        self.feed = make_feed(task.train, 1, self.device)
+        self.feed.start(0, seed)
+        self._faults = stream(seed, Purpose.FAULTS)
+        self._faulty = False
+
+    def next_batch(self) -> Any:
+        batch = self.feed.draw()
+        self._faulty = self.task.fault_rate > 0 and self._faults.random() < self.task.fault_rate
+        if self._faulty:
+            return pytree.tree_map_only(
+                Tensor, lambda leaf: leaf * math.nan if leaf.is_floating_point() else leaf, batch
+            )
+        return batch
+
+    def loss(self, batch: Any) -> Tensor:
+        """The training loss of the batch that was drawn last."""
+        loss = compute_loss(self.task, self.model, batch, self.device)
+        if not loss.requires_grad:
+            raise ValueError("Task.loss does not depend on any trainable parameter, so there is nothing to train.")
+        # A batch of token ids cannot hold a NaN.
+        return loss * math.nan if self._faulty else loss
+
+    def validate(self) -> float:
+        modes = [(module, module.training) for module in self.model.modules()]
+        self.model.eval()
+        try:
+            return mean_over_validation(
+                self.task, self.seed, self.device, lambda b: float(compute_loss(self.task, self.model, b, self.device))
+            )
+        finally:
+            for module, training in modes:
+                module.training = training

@@ -1,0 +1,70 @@
+"""Private random state for code that draws from the global generators."""
+
+import random
+from collections.abc import Iterable
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+
+class Purpose(IntEnum):
+    """Each use of a run's seed has a stream of its own, so that none shifts another."""
+
+    MODEL = 0
+    BATCHES = 1
+    FAULTS = 2
+    VALIDATION = 3
+    TASK = 4
+
+
+def stream(seed: int, purpose: Purpose) -> np.random.Generator:
+    return np.random.default_rng([seed, purpose])
+
+
+class Randomness:
+    """Inside `with`, the global generators of torch, NumPy and Python continue this object's own seeded streams.
+
+    On leaving they are as they were. The same goes for a generator that `loader` holds.
+    """
+
+    def __init__(self, seed: int, purpose: Purpose, device: torch.device, loader: Iterable[Any] | None = None) -> None:
+        self._generators = [torch.default_generator]
+        if device.type == "cuda":
+            torch.cuda.init()
+            index = torch.cuda.current_device() if device.index is None else device.index
+            self._generators.append(torch.cuda.default_generators[index])
+        if isinstance(loader, DataLoader):
+            holders = (loader, loader.sampler, getattr(loader.batch_sampler, "sampler", None))
+            held = (getattr(holder, "generator", None) for holder in holders)
+            self._generators += [generator for generator in held if isinstance(generator, torch.Generator)]
+        self._generators = list(dict.fromkeys(self._generators))
+        own = int(stream(seed, purpose).integers(2**31))
+        self._torch = [
+            torch.Generator(g.device).manual_seed(own + i).get_state() for i, g in enumerate(self._generators)
+        ]
+        self._numpy: Any = np.random.PCG64(own)
+        self._python = random.Random(own).getstate()
+        self._depth = 0
+
+    def _swap(self) -> None:
+        for index, generator in enumerate(self._generators):
+            other = generator.get_state()
+            generator.set_state(self._torch[index])
+            self._torch[index] = other
+        numpy, python = np.random.get_bit_generator(), random.getstate()
+        np.random.set_bit_generator(self._numpy)
+        random.setstate(self._python)
+        self._numpy, self._python = numpy, python
+
+    def __enter__(self) -> None:
+        if self._depth == 0:
+            self._swap()
+        self._depth += 1
+
+    def __exit__(self, *error: object) -> None:
+        self._depth -= 1
+        if self._depth == 0:
+            self._swap()
