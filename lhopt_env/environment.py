@@ -1,0 +1,101 @@
+"""`LHOpt-v0`."""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from lhopt_env.names import unknown
+from lhopt_env.runs.launcher import Launcher
+from lhopt_env.runs.run import Run
+from lhopt_env.runs.settings import EnvSettings
+from lhopt_env.runs.spaces import Spaces
+
+
+def episode_seed(seed: int | None, generator: np.random.Generator) -> int:
+    return int(generator.integers(2**31)) if seed is None else seed
+
+
+def check_render_mode(render_mode: str | None) -> str | None:
+    if render_mode not in (None, "rgb_array"):
+        raise unknown("render mode", render_mode, ["rgb_array"])
+    return render_mode
+
+
+class LHOptEnv(gym.Env[np.ndarray, np.ndarray]):
+    """A real PyTorch training job, whose hyperparameters the agent moves a few dozen times on the way.
+
+    The keywords are the fields of `EnvSettings`. With their defaults:
+
+    ## Actions
+
+    | Entry | Multiplies | by |
+    | --- | --- | --- |
+    | `lr` | the learning rate | 1/4, 1/2, 4/5, 1, 5/4, 2 or 4 |
+    | `momentum` | 1 - beta | 3/4, 1 or 4/3 |
+    | `gradient-accumulation` | micro-batches per update | 1/2, 1 or 2 |
+
+    ## Observations
+
+    | Entries | Value |
+    | --- | --- |
+    | for each role | noise scale, trust ratio, gradient over momentum, three cosines, update size |
+    | for the run | progress, length, update cost, trends of loss and gradient, shares clipped and skipped, multipliers |
+
+    ## Reward
+
+    The fall in log loss over the window, so that the return is log(first / last), and no less than -log(100).
+
+    ## Start and end
+
+    `reset` builds the job and runs its first window. The episode is `terminated` when the budget is spent or the run
+    diverges, and never `truncated`.
+    """
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 4}  # noqa: RUF012
+
+    def __init__(self, render_mode: str | None = None, **settings: Any) -> None:
+        self.render_mode = check_render_mode(render_mode)
+        self.settings = EnvSettings.parse(**settings)
+        self._launcher, self._spaces = Launcher(self.settings), Spaces(self.settings)
+        self.observation_space, self.action_space = self._spaces.observation, self._spaces.action
+        self.observation_names, self.action_names = self._spaces.observation_names, self._spaces.action_names
+        self._run: Run | None = None
+        self._history: list[dict[str, Any]] = []
+
+    @property
+    def neutral_action(self) -> np.ndarray:
+        """The action that changes nothing."""
+        return self._spaces.neutral
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._run, self._history = None, []
+        self._run = self._launcher.single(episode_seed(seed, self.np_random))
+        return self._report(self._run)
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        if self._run is None or self._run.ended[0]:
+            raise gym.error.ResetNeeded("No episode is under way: it has ended, or not begun. Call reset() first.")
+        reward = float(self._run.advance(self._spaces.moves(action))[0])
+        observation, info = self._report(self._run)
+        return observation, reward, bool(self._run.ended[0]), False, info
+
+    def _report(self, run: Run) -> tuple[np.ndarray, dict[str, Any]]:
+        info = run.infos()[0]
+        if self.render_mode:
+            self._history.append(info | {"hyperparameters": dict(info["hyperparameters"])})
+        return run.optimizer.observe()[0], info
+
+    def render(self) -> np.ndarray | None:  # type: ignore[override]
+        """The loss and the hyperparameters so far, as `[height, width, 3]` bytes."""
+        if self.render_mode is None:
+            return None
+        from lhopt_env.plots import frame
+
+        return frame(self._history, self.action_names)
+
+    def close(self) -> None:
+        self._run = None

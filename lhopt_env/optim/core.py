@@ -1,0 +1,204 @@
+"""The inner optimiser. The environment, the population and `LHOpt` are all this one class."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lhopt_env.optim.clock import RATE_PAST_BUDGET, Clock, trapezoid
+from lhopt_env.optim.dropout import Dropouts
+from lhopt_env.optim.hyperparameters import Hyperparameters
+from lhopt_env.optim.inspection import inspect
+from lhopt_env.optim.ledger import Ledger
+from lhopt_env.optim.settings import OptimSettings
+from lhopt_env.optim.slots import Slot
+from lhopt_env.optim.trends import Trends
+from lhopt_env.optim.updater import Gradients, Updater, gradient_norms
+from lhopt_env.optim.watcher import Watcher
+from observers.activations import Activations
+
+
+class InnerOptimizer:
+    """Optimises `members` runs at once. Each has its own hyperparameters, clock, accumulation and skipping.
+
+    Arguments named `rows` or `active` are `[members]` booleans. The cycle is `start`, then `step` until `window_over`,
+    `observe`, `decide`, and so on until `finished`.
+    """
+
+    def __init__(
+        self, slots: Sequence[Slot], members: int, budget: int, settings: OptimSettings, model: nn.Module | None = None
+    ) -> None:
+        self.slots, self.members, self.settings = slots, members, settings
+        self.clock = Clock(budget, settings.decisions, settings.update_cost)
+        self.hyper = Hyperparameters(slots, members, settings)
+        self.dropouts = Dropouts(model, self.hyper.actions)
+        self.updater = Updater(slots, members, settings, self.hyper)
+        self.watcher = Watcher(slots, members, settings, self.updater)
+        self.trends = Trends(members)
+        self.book = Ledger(members, steps=(), updates=(), skipped=(), in_a_row=(), window=(), structure=())
+        self._ones = np.ones(members)
+        self._activations = None
+        if "activations" in self.watcher.kinds:
+            if model is None:
+                raise ValueError("The tracker 'activations' needs the model itself, not only its parameters.")
+            owners = {slot.names[0].rpartition(".")[0] for slot in slots if slot.names}
+            self._activations = Activations({path: model.get_submodule(path) for path in owners})
+        self._read_clock()
+
+    @property
+    def _books(self) -> dict[str, Ledger]:
+        parts = {"core": self, "hyper": self.hyper, "updater": self.updater, "watcher": self.watcher}
+        return {"trends": self.trends.book} | {name: part.book for name, part in parts.items()}  # type: ignore[attr-defined]
+
+    def start(self, rows: np.ndarray, frozen: Sequence[Slot] = ()) -> None:
+        """Begins a run from the present weights. `frozen` is the rest of the model."""
+        for book in self._books.values():
+            book.clear(rows)
+        for slot in self.slots:
+            for buffer in slot.state.values():
+                buffer[... if rows.all() else torch.from_numpy(rows)] = 0
+        found = inspect(self.slots, self.members, frozen)
+        self.book.structure[rows] = found.structure[rows]
+        self.watcher.book.first_ww[rows] = found.ww[rows]
+        self.hyper.start(rows, found)
+        self._read_clock()
+
+    def adopt(self, added: int, frozen: Sequence[Slot] = ()) -> None:
+        """Gives starting values to the last `added` slots, which joined a run under way."""
+        found = inspect(self.slots, self.members, frozen)
+        self.watcher.book.first_ww[:, -added:] = found.ww[:, -added:]
+        self.hyper.start(self._ones > 0, found, slice(-added, None))
+
+    def _read_clock(self) -> None:
+        window = self.book.window.astype(int)
+        self._window_end, self._spacing = self.clock.ends[window], self.clock.spacing[window]
+        self._arm()
+
+    def _arm(self) -> None:
+        if self._activations is not None:
+            self._activations.recording = bool(((self.trends.steps + 1) % self._spacing == 0).any())
+
+    @property
+    def position(self) -> np.ndarray:
+        """How much of the budget is used up."""
+        return self.book.steps + self.settings.update_cost * self.book.updates
+
+    @property
+    def progress(self) -> np.ndarray:
+        return np.minimum(self.position / self.clock.budget, 1)
+
+    @property
+    def window_over(self) -> np.ndarray:
+        return self.position >= self._window_end
+
+    @property
+    def finished(self) -> np.ndarray:
+        return self.position >= self.clock.budget
+
+    @property
+    def out_of_patience(self) -> np.ndarray:
+        return self.book.in_a_row > self.settings.max_consecutive_invalid
+
+    def start_epoch(self, rows: np.ndarray) -> None:
+        self.book.in_a_row[rows] = 0
+
+    def schedule(self, position: np.ndarray) -> np.ndarray:
+        """The base shape's factor on the rate."""
+        settings = self.settings
+        if settings.shape == "constant":
+            return self._ones
+        return trapezoid(position, self.clock.budget, settings.warmup, settings.decay)
+
+    @torch.no_grad()
+    def step(self, gradients: Gradients, losses: np.ndarray | None, active: np.ndarray) -> np.ndarray:
+        """Takes one micro-batch's gradients, one per slot, which it may overwrite. Returns where they were valid."""
+        book, updater, watcher = self.book, self.updater, self.watcher
+        past_budget = self.finished
+        norms = gradient_norms(gradients, self.members)
+        valid = active & np.isfinite(norms)
+        book.steps += active
+        if valid.all():
+            book.in_a_row[:] = 0
+        else:
+            invalid = active & ~valid
+            book.skipped += invalid
+            book.in_a_row = (book.in_a_row + invalid) * ~valid
+            norms = np.where(valid, norms, 0)
+            if valid.any():
+                dropped = torch.from_numpy(np.flatnonzero(~valid)).to(self.slots[0].weight.device)
+                for gradient in gradients:
+                    if gradient is not None:
+                        gradient.index_fill_(0, dropped, 0)
+        self.trends.add_step(active, valid, norms, losses)
+
+        phase = self.trends.steps % self._spacing
+        outputs: dict[str, Tensor] = self._activations.take() if self._activations is not None else {}
+        sampled = valid & (phase == 0) & (watcher.book.paired > 0)
+        if sampled.any():
+            watcher.sample(gradients, sampled, norms, outputs)
+        watcher.book.paired[active] = 0
+        kept = valid & (phase == self._spacing - 1)
+        if kept.any():
+            watcher.keep(gradients, kept, norms)
+        self._arm()
+
+        position = self.position
+        # A short last accumulation is still applied.
+        last = (position + self.settings.update_cost >= self.clock.budget) & ~past_budget
+        pending = updater.book.pending + valid
+        due = (valid & (pending >= self.hyper.accumulation)) | (active & last & (pending > 0))
+        direct = not (updater.book.pending.any() or (valid & ~due).any())
+        if not direct and valid.any():
+            updater.accumulate(gradients, valid)
+        if due.any():
+            schedule = self.schedule(position)
+            if self.settings.shape != "constant" and past_budget.any():
+                schedule = np.where(past_budget, RATE_PAST_BUDGET, schedule)
+            if direct:
+                clipped = updater.apply(gradients, norms, due, schedule, self._ones)
+            else:
+                clipped = updater.apply_accumulated(due, schedule)
+            book.updates += due
+            self.trends.add_update(due, clipped)
+        return valid
+
+    def observe(self) -> np.ndarray:
+        """`[members, entries]`."""
+        constants = {
+            "log-steps": math.log(self.clock.budget),
+            "log-parameters": math.log(max(1, sum(slot.size for slot in self.slots if slot.trainable))),
+            "log-update-cost": math.log1p(self.settings.update_cost),
+        }
+        run = {name: value * self._ones for name, value in constants.items()} | self.trends.trackers()
+        run |= {"progress": self.progress, "log-structure": np.log(self.book.structure)}
+        return self.watcher.observe(self.hyper, run)
+
+    def decide(self, moves: np.ndarray, rows: np.ndarray) -> None:
+        """Applies `[members, actions]` log-factors to `rows`, and opens their next window."""
+        book = self.book
+        book.window = np.minimum(book.window + rows, self.clock.decisions)
+        self.hyper.move(moves * rows[:, None], self.clock.share[book.window.astype(int)])
+        self.watcher.next_window(rows)
+        self.trends.next_window(rows)
+        if self.members == 1:
+            self.dropouts.apply(self.hyper.book.log)
+        self._read_clock()
+
+    def hyperparameters(self) -> dict[str, np.ndarray]:
+        """`[members]` for each action name."""
+        return self.hyper.report(self.dropouts.report(self.hyper.book.log))
+
+    def save(self) -> dict[str, Any]:
+        """All but the slots' tensors, as plain lists."""
+        return {name: book.save() for name, book in self._books.items()} | {"dropout": self.dropouts.starts.tolist()}
+
+    def load(self, saved: dict[str, Any]) -> None:
+        for name, book in self._books.items():
+            book.load(saved[name])
+        self.dropouts.starts = np.array(saved["dropout"])
+        self.dropouts.apply(self.hyper.book.log)
+        self.hyper.refresh()
+        self._read_clock()

@@ -1,0 +1,134 @@
+"""The current hyperparameters of every member and slot, and the moves that change them."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from lhopt_env.optim.inspection import Inspection
+from lhopt_env.optim.ledger import Ledger
+from lhopt_env.optim.prefixes import PREFIXES, Action, parse_action
+from lhopt_env.optim.settings import OptimSettings
+from lhopt_env.optim.slots import Slot, membership
+
+# In units of the weights' RMS. It is on the low side for every task, since too low a start is the cheaper fault.
+STARTING_RATE = 0.01
+# How far a multiplier may stray, where its prefix's range does not stop it sooner.
+_REACH = {"lr": math.inf, "adam-eps": math.inf, "gradient-accumulation": math.inf}
+_OTHER_REACH = math.log(100)
+
+
+class Hyperparameters:
+    """Each action holds a log multiplier. A slot's value is its start times the multipliers whose scope it lies in.
+
+    After `refresh`, `values[prefix]` is `[members, slots]` and holds what is multiplied: for a beta, `1 - beta`.
+    """
+
+    def __init__(self, slots: Sequence[Slot], members: int, settings: OptimSettings) -> None:
+        self._slots, self._settings = slots, settings
+        self.actions = [parse_action(name) for name in settings.actions]
+        self.largest_move = np.array([action.log_factors[-1] for action in self.actions])
+        self.is_rate = np.array([(action.prefix.name, action.scope) == ("lr", None) for action in self.actions])
+        # Dropout lives in modules, not in slots.
+        self._inside = [None if a.prefix.name == "dropout" else membership(slots, a.scope) for a in self.actions]
+        self._kept_decay = np.array([slot.weight_decay is not None for slot in slots])
+        each = (len(slots),)
+        self.book = Ledger(members, log=(len(self.actions),), lr=(), decay=(), rates=each, decays=each, ceilings=each)
+        self.values: dict[str, np.ndarray] = {}
+
+    def start(self, rows: np.ndarray, found: Inspection, slots: slice = slice(None)) -> None:
+        """Sets the starting values of some members, or of slots that were added to a run under way."""
+        settings, book = self._settings, self.book
+        if slots == slice(None):
+            given = settings.lr or next((slot.lr for slot in self._slots if slot.lr), None)
+            book.lr[rows] = given or STARTING_RATE * found.unit[rows]
+            if settings.protect_pretrained and not given:
+                lowest = found.ceiling[rows].min(1)
+                book.lr[rows] = np.where(lowest > 0, np.minimum(book.lr[rows], lowest), book.lr[rows])
+            relative = settings.relative_decay / found.unit[rows]
+            book.decay[rows] = relative if settings.weight_decay is None else settings.weight_decay
+        for index, slot in list(enumerate(self._slots))[slots]:
+            book.rates[rows, index] = book.lr[rows] if slot.lr is None else slot.lr
+            decays = settings.weight_decay is not None or slot.role != "vector"
+            book.decays[rows, index] = book.decay[rows] * decays if slot.weight_decay is None else slot.weight_decay
+            if settings.protect_pretrained:
+                ceiling = found.ceiling[rows, index]
+                # A starting rate that the user chose is not overruled.
+                book.ceilings[rows, index] = np.maximum(ceiling, book.rates[rows, index]) * (ceiling > 0)
+        self.refresh()
+
+    def _start_of(self, prefix: str) -> np.ndarray:
+        """`[members]`: the global starting value of what `prefix` multiplies. Dropout's is each module's own."""
+        settings = self._settings
+        starts = {
+            "lr": self.book.lr,
+            "momentum": 1 - settings.momentum,
+            "gradient-accumulation": settings.accumulation,
+            "adam-beta-two": 1 - settings.adam_beta_two,
+            "adam-eps": settings.adam_eps,
+            "weight-decay": self.book.decay,
+            "grad-norm-clip": settings.grad_norm_clip,
+        }
+        return starts[prefix] + np.zeros_like(self.book.lr)
+
+    def _bounded(self, prefix: str, start: np.ndarray, log: np.ndarray) -> np.ndarray:
+        low, high = PREFIXES[prefix].low, PREFIXES[prefix].high
+        return np.minimum(np.maximum(start * np.exp(log), np.minimum(low, start)), np.maximum(high, start))
+
+    def move(self, moves: np.ndarray, share: np.ndarray) -> None:
+        """Applies `[members, actions]` log-factors.
+
+        In a part of a split window (`share` < 1) only the global rate moves in full, so that a long run reacts
+        sooner and drifts no further than a short one.
+        """
+        book = self.book
+        book.log += np.clip(moves, -self.largest_move, self.largest_move) * np.where(self.is_rate, 1, share[:, None])
+        for index, action in enumerate(self.actions):
+            name, log = action.prefix.name, book.log[:, index]
+            reach = _OTHER_REACH if action.scope else _REACH.get(name, _OTHER_REACH)
+            log.clip(-reach, reach, out=log)
+            # A multiplier stops where its value does, so that the next move back has an effect.
+            if action.scope is None and name not in ("dropout", "weight-decay", "grad-norm-clip"):
+                start = self._start_of(name)
+                value = self._bounded(name, start, log)
+                if name == "lr":
+                    room = book.ceilings / np.where(book.rates > 0, book.rates, np.inf)
+                    room = np.where(room > 0, room, np.inf).min(1)
+                    value = np.minimum(value, start * room)
+                log[:] = np.log(value / start)
+        self.refresh()
+
+    def refresh(self) -> None:
+        book = self.book
+        logs = {prefix: np.zeros_like(book.rates) for prefix in PREFIXES if prefix != "dropout"}
+        for index, (action, inside) in enumerate(zip(self.actions, self._inside, strict=True)):
+            if inside is not None:
+                logs[action.prefix.name] += book.log[:, index, None] * inside
+        logs["weight-decay"] *= ~self._kept_decay
+        own = {"lr": book.rates, "weight-decay": book.decays}
+        for prefix, log in logs.items():
+            start = own[prefix] if prefix in own else self._start_of(prefix)[:, None]
+            self.values[prefix] = self._bounded(prefix, start, log)
+        self.values["lr"] = np.minimum(self.values["lr"], np.where(book.ceilings > 0, book.ceilings, np.inf))
+        self.accumulation = np.rint(self.values["gradient-accumulation"][:, 0])
+
+    def log_multiplier(self, action: Action) -> np.ndarray:
+        """`[members]`: the action's own multiplier, with that of its prefix's global action."""
+        counted = [other.prefix == action.prefix and other.scope in (None, action.scope) for other in self.actions]
+        return self.book.log @ counted
+
+    def report(self, dropout: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """`[members]` for each action: the value in its scope, before the base schedule."""
+        report = {}
+        for action, inside in zip(self.actions, self._inside, strict=True):
+            name = action.prefix.name
+            if inside is None:
+                value = dropout[action.name]
+            elif name == "gradient-accumulation":
+                value = self.accumulation.astype(int)
+            elif action.scope is not None and inside.any():
+                value = self.values[name][:, inside].max(1)
+            else:
+                value = self._bounded(name, self._start_of(name), self.log_multiplier(action))
+            report[action.name] = 1 - value if action.prefix.complement else value
+        return report

@@ -1,0 +1,75 @@
+"""What the starting weights say about a run: their unit, and whether they have been trained already."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from lhopt_env.optim.slots import Slot
+
+# Random matrices have a structure of 1. Pretrained networks measure 1.4 and more.
+TRAINED_STRUCTURE = 1.2
+# The ceiling on a pretrained model's rate is this times RMS(w) / sqrt(width). More learns faster, and forgets more.
+CEILING = 0.08
+# A new head or adapter on a pretrained model has nothing to forget, but can still drown what lies below it.
+FRESH_HEADROOM = 16
+
+
+class Inspection(NamedTuple):
+    ww: np.ndarray
+    """`[members, slots]`: the sum of squared weights."""
+    unit: np.ndarray
+    """`[members]`: the typical RMS of a hidden matrix."""
+    structure: np.ndarray
+    """`[members]`: the typical structure of a hidden matrix."""
+    ceiling: np.ndarray
+    """`[members, slots]`: the highest rate that is safe for a pretrained model; zero where there is none."""
+
+
+def structure(matrices: torch.Tensor) -> np.ndarray:
+    """`[members, rows, columns]` to `[members]`: |W W'|^2 / |W|^4, over its expectation for independent entries.
+
+    Training concentrates a matrix on a few directions, which raises this. It has no unit.
+    """
+    # A corner is enough, and bounds the cost.
+    corner = matrices[:, :1024, :1024].float()
+    corner = corner - corner.mean((1, 2), keepdim=True)
+    corner = corner / corner.norm(dim=(1, 2), keepdim=True).clamp(min=1e-30)
+    _, rows, columns = corner.shape
+    gram = corner @ corner.mT if rows < columns else corner.mT @ corner
+    return gram.square().sum((1, 2)).double().cpu().numpy() * rows * columns / (rows + columns + 1)
+
+
+def _typical(values: np.ndarray, sizes: np.ndarray, otherwise: float) -> np.ndarray:
+    """The geometric mean of the positive entries of `[members, slots]`, weighted by `[slots]`."""
+    counts = sizes * (values > 0)
+    logs = (counts * np.log(np.where(values > 0, values, 1))).sum(1) / np.maximum(counts.sum(1), 1)
+    return np.where(counts.any(1), np.exp(logs), otherwise)
+
+
+@torch.no_grad()
+def inspect(slots: Sequence[Slot], members: int, frozen: Sequence[Slot] = ()) -> Inspection:
+    """`frozen` holds weights of the model that the optimiser was not given. They too show that it is pretrained."""
+    every = [*slots, *frozen]
+    ww, structures = np.zeros((2, members, len(every)))
+    for index, slot in enumerate(every):
+        if slot.size:
+            weights = slot.weight.reshape(members, -1)
+            precise = torch.promote_types(weights.dtype, torch.float32)
+            ww[:, index] = torch.linalg.vector_norm(weights, dim=1, dtype=precise).double().square().cpu().numpy()
+            # In a smaller matrix chance alone can look like training.
+            if min(slot.matrix) >= 2 and slot.size >= 256 and slot.role != "vector":
+                structures[:, index] = structure(weights.reshape(members, *slot.matrix))
+    ww = np.nan_to_num(ww, nan=0, posinf=0)
+    structures = np.nan_to_num(structures)
+    sizes = np.array([slot.size for slot in every], dtype=float)
+    roles = np.array([slot.role for slot in every])
+    rms = np.sqrt(ww / np.maximum(sizes, 1))
+    telling = next((chosen for role in ("hidden", "head") if rms[:, (chosen := roles == role)].any()), sizes > 0)
+    unit = _typical(rms, sizes * telling, 0.1)
+    typical = _typical(structures, sizes * (roles == "hidden"), 1.0)
+    width = _typical(np.array([[min(slot.matrix) for slot in every]]), sizes * telling, 1.0)
+    fresh = ((structures < TRAINED_STRUCTURE) & (roles != "vector") & (roles != "embedding")) * (FRESH_HEADROOM - 1) + 1
+    ceiling = ((typical > TRAINED_STRUCTURE) * CEILING * unit / np.sqrt(width))[:, None] * fresh
+    return Inspection(ww[:, : len(slots)], unit, typical, ceiling[:, : len(slots)])

@@ -1,0 +1,31 @@
+"""The optimiser's bookkeeping: small arrays with a row per member, all zero at the start of a run."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+
+class Ledger:
+    """A set of named arrays, so that restarting a member, saving and loading are written once."""
+
+    def __init__(self, members: int, **shapes: tuple[int, ...]) -> None:
+        for name, shape in shapes.items():
+            setattr(self, name, np.zeros((members, *shape)))
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> np.ndarray: ...
+        def __setattr__(self, name: str, value: np.ndarray) -> None: ...
+
+    def clear(self, rows: np.ndarray) -> None:
+        for array in vars(self).values():
+            array[rows] = 0
+
+    def save(self) -> dict[str, Any]:
+        return {name: array.tolist() for name, array in vars(self).items()}
+
+    def load(self, saved: dict[str, Any]) -> None:
+        for name, array in vars(self).items():
+            # Slots that were added since keep their zeros.
+            values = np.array(saved[name], dtype=float)
+            array[tuple(map(slice, values.shape))] = values

@@ -1,0 +1,166 @@
+"""Turns valid gradients into changes of the weights: accumulation, clipping, then the rule."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lhopt_env.optim.hyperparameters import Hyperparameters
+from lhopt_env.optim.ledger import Ledger
+from lhopt_env.optim.rules import ADAM, Coefficients, Stack, transform_for
+from lhopt_env.optim.settings import OptimSettings
+from lhopt_env.optim.slots import Slot
+
+Gradients = Sequence[Tensor | None]
+
+# The weight of each update in the running gradient norm. More follows a change sooner, and clips a burst less.
+NORM_MIX = 0.05
+# The square of a larger gradient would overflow float32, and Adam would never recover.
+LARGEST_NORM = 1e18
+SMALLEST_EPS = 1e-30
+
+
+def gradient_norms(gradients: Gradients, members: int) -> np.ndarray:
+    """`[members]`: the norm of the whole gradient. It is finite exactly where every value is."""
+    present = [gradient for gradient in gradients if gradient is not None]
+    if not present:
+        return np.zeros(members)
+    if members == 1:
+        parts = torch.stack(torch._foreach_norm(present))[None]
+    else:
+        parts = torch.stack([torch.linalg.vector_norm(gradient, dim=1) for gradient in present], dim=1)
+    norms = np.sqrt(np.square(parts.cpu().numpy(), dtype=float).sum(1))
+    # Squares of finite values overflow above 1e19 and vanish below 1e-19.
+    for row in np.flatnonzero(~(norms < np.inf) | (norms < 1e-15)):
+        rows = [gradient.reshape(members, -1)[row] for gradient in present]
+        norms[row] = float(torch.stack([torch.linalg.vector_norm(r, dtype=torch.float64) for r in rows]).norm())
+    return norms
+
+
+class Updater:
+    def __init__(self, slots: Sequence[Slot], members: int, settings: OptimSettings, hyper: Hyperparameters) -> None:
+        self._slots, self._members, self._settings, self._hyper = slots, members, settings, hyper
+        self.transforms = [transform_for(settings.rule, slot, settings.scale_free) for slot in slots]
+        self._root_size = max(1, sum(slot.size for slot in slots if slot.trainable)) ** 0.5
+        self._dtype = getattr(torch, settings.muon_dtype) if settings.muon_dtype else None
+        each = (len(slots),)
+        self.book = Ledger(members, pending=(), log_norm=(), norm_weight=(), correction=each, correction_two=each)
+
+    @property
+    def running_norm(self) -> np.ndarray:
+        """`[members]`: the geometric mean of recent clipped norms, or 1 before the first."""
+        return np.exp(self.book.log_norm / np.maximum(self.book.norm_weight, 1e-30))
+
+    def accumulate(self, gradients: Gradients, valid: np.ndarray) -> None:
+        """Adds gradients whose invalid rows are zero."""
+        self.book.pending += valid
+        for slot, gradient in zip(self._slots, gradients, strict=True):
+            if gradient is not None and "accumulated" in slot.state:
+                slot.state["accumulated"].add_(gradient)
+            elif gradient is not None:
+                slot.state["accumulated"] = gradient.clone()
+
+    def apply_accumulated(self, due: np.ndarray, schedule: np.ndarray) -> np.ndarray:
+        """`apply` of the mean of what the members `due` have accumulated."""
+        sums = [slot.state.get("accumulated") for slot in self._slots]
+        counts = np.maximum(self.book.pending, 1)
+        clipped = self.apply(sums, gradient_norms(sums, self._members) / counts, due, schedule, 1 / counts)
+        self.book.pending[due] = 0
+        for slot, total in zip(self._slots, sums, strict=True):
+            if total is not None and self.book.pending.any():
+                total[torch.from_numpy(due)] = 0
+            elif total is not None:
+                del slot.state["accumulated"]
+        return clipped
+
+    def apply(
+        self, gradients: Gradients, norms: np.ndarray, due: np.ndarray, schedule: np.ndarray, scale: np.ndarray
+    ) -> np.ndarray:
+        """Updates the members `due` from `scale * gradients`, whose norms are `norms`. Returns who was clipped."""
+        book, values, column = self.book, self._hyper.values, due[:, None]
+        factors = self._clip_factors(norms)
+        clipped = due & (factors.min(1) < 1)
+        if self._settings.clipping == "value":
+            gradients, clipped = self._clip_values(gradients, scale)
+            clipped, scale = clipped & due, np.ones_like(scale)
+        mix = NORM_MIX * (due & (norms > 0))
+        book.log_norm += mix * (np.log(np.maximum(norms * factors.max(1), 1e-300)) - book.log_norm)
+        book.norm_weight += mix * (1 - book.norm_weight)
+
+        moving = column & [gradient is not None for gradient in gradients]
+        mix, mix_two = values["momentum"] * moving, values["adam-beta-two"] * moving
+        book.correction += mix * (1 - book.correction)
+        book.correction_two += mix_two * (1 - book.correction_two)
+        table = self._table(values["lr"] * (schedule[:, None] * column), mix, mix_two, factors * scale[:, None])
+        rows = None if due.all() else torch.from_numpy(np.flatnonzero(due)).to(self._slots[0].weight.device)
+        stack = Stack(self._members, rows, self._dtype)
+        fused: dict[tuple[Coefficients, float, torch.dtype, torch.device], tuple[list[Slot], list[Tensor]]] = {}
+        for slot, transform, gradient, (*numbers, factor) in zip(
+            self._slots, self.transforms, gradients, table, strict=True
+        ):
+            if gradient is None:
+                continue
+            if transform.buffers[0] not in slot.state:
+                slot.state.update({name: torch.zeros_like(slot.weight) for name in transform.buffers})
+            k = Coefficients(*numbers)
+            if transform is ADAM and self._members == 1 and _fusable(slot, gradient, factor):
+                batch = fused.setdefault((k, factor, gradient.dtype, gradient.device), ([], []))
+                batch[0].append(slot)
+                batch[1].append(gradient)
+            else:
+                transform.update(slot, gradient * factor, k, stack)
+        for (k, factor, _, _), (slots, batch_gradients) in fused.items():
+            ADAM.update_fused(slots, batch_gradients, k, factor)
+        return clipped
+
+    def last_coefficients(self) -> list[Coefficients]:
+        """For each slot, what turns its state into m and u."""
+        values = self._hyper.values
+        table = self._table(values["lr"], values["momentum"], values["adam-beta-two"], values["lr"])
+        return [Coefficients(*numbers[:-1]) for numbers in table]
+
+    def _table(self, lr: np.ndarray, mix: np.ndarray, mix_two: np.ndarray, factors: np.ndarray) -> Sequence[Sequence]:
+        """For each slot, its coefficients and then the factor on its gradient."""
+        book, values = self.book, self._hyper.values
+        rms = self.running_norm[:, None] / self._root_size
+        eps = values["adam-eps"] * rms if self._settings.scale_free else values["adam-eps"]
+        table = np.empty((len(Coefficients._fields) + 1, *lr.shape))
+        table[0], table[1], table[2], table[3] = lr, values["weight-decay"], mix, mix_two
+        # Before a slot's first update its state is zero, and any divisor will do.
+        table[4], table[5] = np.maximum(book.correction, 1e-4), np.maximum(book.correction_two, 1e-8)
+        table[6], table[7], table[8] = np.maximum(eps, SMALLEST_EPS), rms, factors
+        if self._members == 1:
+            return table[:, 0].T.tolist()
+        columns = torch.from_numpy(np.ascontiguousarray(table.transpose(2, 0, 1))).to(self._slots[0].weight)
+        return [numbers.unbind() for numbers in columns[..., None]]
+
+    def _clip_factors(self, norms: np.ndarray) -> np.ndarray:
+        """`[members, slots]`. A scope may have a limit of its own, but the norm is always the whole gradient's."""
+        limits = self._hyper.values["grad-norm-clip"]
+        if self._settings.clipping == "relative":
+            limits = limits * np.where(self.book.norm_weight > 0, self.running_norm, np.inf)[:, None]
+        elif self._settings.clipping != "norm":
+            limits = limits * np.inf
+        limits = np.minimum(limits, LARGEST_NORM)
+        return limits / np.maximum(norms[:, None], limits)
+
+    def _clip_values(self, gradients: Gradients, scale: np.ndarray) -> tuple[Gradients, np.ndarray]:
+        limits = self._hyper.values["grad-norm-clip"]
+        results: list[Tensor | None] = []
+        clipped = np.zeros(self._members, dtype=bool)
+        for index, gradient in enumerate(gradients):
+            if gradient is None:
+                results.append(None)
+                continue
+            limit, factor = (torch.tensor(v[:, None]).to(gradient) for v in (limits[:, index], scale))
+            mean = gradient.reshape(self._members, -1) * factor
+            clipped |= (mean.abs() > limit).any(1).cpu().numpy()
+            results.append(mean.clamp_(-limit, limit).reshape(gradient.shape))
+        return results, clipped
+
+
+def _fusable(slot: Slot, gradient: Tensor, factor: float) -> bool:
+    """The fused kernel walks its tensors' memory in step, and takes the gradient's divisor in float32."""
+    same_layout = gradient.stride() == slot.weight.stride() == slot.state["momentum"].stride()
+    return same_layout and factor > 1e-30 and (gradient.is_cpu or gradient.is_cuda)

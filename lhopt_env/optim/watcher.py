@@ -1,0 +1,137 @@
+"""Samples a run's statistics, and makes the observation from them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lhopt_env.optim.hyperparameters import Hyperparameters
+from lhopt_env.optim.ledger import Ledger
+from lhopt_env.optim.settings import OptimSettings, as_tracker
+from lhopt_env.optim.slots import Slot, membership
+from lhopt_env.optim.updater import Gradients, Updater
+from observers.statistics import ratio
+from observers.summaries import FIELDS, KINDS, summarise
+from observers.sums import Sums, by_scope, in_units_of, measure
+from observers.trackers import Observation, Snapshot
+
+_UU, _SIZE = Sums._fields.index("uu"), Sums._fields.index("size")
+
+
+def summary_fields(settings: OptimSettings) -> tuple[str, ...]:
+    return tuple(field for field in FIELDS if field not in settings.skip_statistics)
+
+
+def observation_layout(settings: OptimSettings) -> Observation:
+    # The global rate has the weights' unit. An agent sees it as the update size instead.
+    shown = [name for name in settings.actions if name != "lr"]
+    labels = {"scopes": settings.scopes, "actions": shown, "fields": summary_fields(settings)}
+    return Observation([as_tracker(observer) for observer in settings.observers], dict(labels))
+
+
+class Watcher:
+    """A sample takes two valid steps in a row: the first gradient is kept, and the second is measured against it."""
+
+    def __init__(self, slots: Sequence[Slot], members: int, settings: OptimSettings, updater: Updater) -> None:
+        self._slots, self._members, self._settings, self._updater = slots, members, settings, updater
+        self.layout = observation_layout(settings)
+        self._needs = {as_tracker(observer).needs for observer in settings.observers} - {None}
+        self.kinds = [kind for kind in KINDS if kind in self._needs]
+        self._fields = summary_fields(settings)
+        self._membership = np.stack([membership(slots, scope) for scope in settings.scopes], axis=1).astype(float)
+        self.book = Ledger(
+            members,
+            paired=(),
+            previous_norm=(),
+            first_ww=(len(slots),),
+            sums=(len(slots), len(Sums._fields)),
+            summaries=(len(self.kinds), len(settings.scopes), len(self._fields)),
+            summarised=(),
+        )
+        self._sizes = np.array([max(1, slot.size) for slot in slots])
+
+    def keep(self, gradients: Gradients, rows: np.ndarray, norms: np.ndarray) -> None:
+        """Keeps the gradients of `rows` for the next sample."""
+        index = None if rows.all() else torch.from_numpy(rows)
+        for slot, gradient in zip(self._slots, gradients, strict=True):
+            if gradient is None:
+                if "previous" in slot.state:
+                    slot.state["previous"].zero_()
+                continue
+            if "previous" not in slot.state:
+                slot.state["previous"] = torch.zeros_like(gradient)
+            if index is None:
+                slot.state["previous"].copy_(gradient)
+            else:
+                slot.state["previous"][index] = gradient[index]
+        self.book.paired[rows] = 1
+        self.book.previous_norm[rows] = norms[rows]
+
+    def sample(self, gradients: Gradients, rows: np.ndarray, norms: np.ndarray, outputs: dict[str, Tensor]) -> None:
+        """Adds this step to the statistics of `rows`. Call it before the gradients are used."""
+        book, members = self.book, self._members
+        indices, measured = [], []
+        tensors: dict[str, dict[int, Tensor]] = {kind: {} for kind in self.kinds}
+        parts = zip(self._slots, self._updater.transforms, self._updater.last_coefficients(), gradients, strict=True)
+        for index, (slot, transform, k, gradient) in enumerate(parts):
+            if gradient is None:
+                continue
+            started = "momentum" in slot.state
+            previous = slot.state["previous"] if "previous" in slot.state else torch.zeros_like(gradient)
+            momentum = slot.state["momentum"] if started else torch.zeros_like(gradient)
+            direction = transform.direction(slot, k) if started else momentum
+            g, p, m, u, w = (t.reshape(members, -1) for t in (gradient, previous, momentum, direction, slot.weight))
+            indices.append(index)
+            measured.append(measure(g, p, m, u, w, self._needs, self._settings.variance_threshold))
+            if self.kinds:
+                output = outputs.get(slot.names[0].rpartition(".")[0]) if slot.names else None
+                for kind, tensor in zip(KINDS, (w, u, g, output), strict=True):
+                    if kind in tensors and tensor is not None:
+                        tensors[kind][index] = tensor
+        if not indices:
+            return
+        sums = torch.stack(measured, dim=1).double().cpu().numpy()
+        # Correcting the two sums spares a pass over the momentum.
+        correction = np.maximum(self._updater.book.correction[:, indices], 1e-4)
+        sums[..., Sums._fields.index("mm")] /= correction**2
+        sums[..., Sums._fields.index("gm")] /= correction
+        # A spike counts as if it were four times the running norm, so that it cannot drown the other samples.
+        largest = np.maximum(np.maximum(norms, book.previous_norm), 1e-100)
+        unit = np.where(
+            self._updater.book.norm_weight > 0, np.maximum(self._updater.running_norm, largest / 4), largest
+        )
+        rows = rows & np.isfinite(sums).all((1, 2))
+        book.sums[np.ix_(rows, indices)] += in_units_of(unit[rows], sums[rows])
+        if self.kinds:
+            self._summarise(tensors, rows)
+
+    def _summarise(self, tensors: dict[str, dict[int, Tensor]], rows: np.ndarray) -> None:
+        book = self.book
+        book.summarised += rows
+        mix = 1 / book.summarised[rows, None] if self._settings.summaries == "window" else 1
+        for which, kind in enumerate(self.kinds):
+            for scope, inside in enumerate(self._membership.T):
+                # A module's weight and bias share one output.
+                chosen = {id(tensor): tensor for index, tensor in tensors[kind].items() if inside[index]}
+                if chosen:
+                    values = torch.cat([tensor.reshape(self._members, -1) for tensor in chosen.values()], dim=1)
+                    found = np.nan_to_num(summarise(values, self._fields).cpu().numpy()[rows])
+                    book.summaries[rows, which, scope] = mix * found + (1 - mix) * book.summaries[rows, which, scope]
+
+    def next_window(self, rows: np.ndarray) -> None:
+        self.book.sums[rows] *= self._settings.statistics_memory
+        self.book.summarised[rows] = 0
+
+    def observe(self, hyper: Hyperparameters, run: dict[str, np.ndarray]) -> np.ndarray:
+        book = self.book
+        samples = ratio(book.sums[..., _SIZE], self._sizes)
+        snapshot = Snapshot(
+            sums=by_scope(book.sums, self._membership),
+            step_squared=(hyper.values["lr"] ** 2 * book.sums[..., _UU]) @ self._membership,
+            first_ww=(book.first_ww * samples) @ self._membership,
+            run=run,
+            hyperparameters=hyper.book.log[:, ~hyper.is_rate],
+            summaries={kind: book.summaries[:, which].copy() for which, kind in enumerate(self.kinds)},
+        )
+        return self.layout(snapshot)

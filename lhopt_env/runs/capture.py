@@ -1,0 +1,168 @@
+"""Captures a task's forward and backward pass once, as a graph that serves a whole stack of members.
+
+The pass is first traced for one member, which breaks layers such as `nn.GRU` into operators that `vmap` knows. That
+graph is vectorised and traced again, so that a step pays for neither autograd nor `vmap`.
+"""
+
+import random
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from lhopt_env.runs.lowering import LOWERINGS
+from lhopt_env.tasks.job import compute_loss
+from lhopt_env.tasks.task import Task
+
+
+class CannotStack(Exception):
+    """The task's members have to run one by one. The message says why."""
+
+
+class _NoEscape(TorchFunctionMode):
+    """A value that leaves torch would be frozen into the graph."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(function, "__name__", "") in (
+            "tolist",
+            "numpy",
+            "__array__",
+            "item",
+            "__bool__",
+            "__float__",
+            "__int__",
+        ):
+            raise CannotStack(f"it reads a tensor's value in Python ({function.__name__})")
+        return function(*args, **(kwargs or {}))
+
+
+class Pass(nn.Module):
+    """One member's pass as a pure function of its flat weights, its other tensors and a batch."""
+
+    def __init__(self, task: Task, model: nn.Module, device: torch.device) -> None:
+        super().__init__()
+        self.model, self._task, self._device = model, task, device
+        self._shapes = {name: p.shape for name, p in self.named_parameters() if p.requires_grad and p.numel()}
+        self._others = [
+            name for name, _ in (*self.named_parameters(), *self.named_buffers()) if name not in self._shapes
+        ]
+
+    def tensors(self) -> tuple[list[Tensor], list[Tensor]]:
+        """The model's own flat weights and other tensors."""
+        every = dict(self.named_parameters()) | dict(self.named_buffers())
+        return [every[name].detach().flatten() for name in self._shapes], [
+            every[name].detach() for name in self._others
+        ]
+
+    def other_index(self, name: str) -> int:
+        return self._others.index(f"model.{name}")
+
+    def forward(self, batch: Any) -> Tensor:
+        return compute_loss(self._task, self.model, batch, self._device)
+
+    def _loss(self, weights: Sequence[Tensor], others: Sequence[Tensor], batch: Any) -> tuple[Tensor, list[Tensor]]:
+        values = {name: flat.view(shape) for (name, shape), flat in zip(self._shapes.items(), weights, strict=True)}
+        values |= {name: other.clone() for name, other in zip(self._others, others, strict=True)}
+        loss = torch.func.functional_call(self, values, (batch,))
+        return loss, [values[name] for name in self._others]
+
+    def train_step(self, weights: Sequence[Tensor], others: Sequence[Tensor], batch: Any) -> list[Tensor]:
+        """The loss, each weight's gradient, then the other tensors as the pass left them."""
+        self.model.train()
+        with torch.enable_grad():
+            leaves = [weight.requires_grad_() for weight in weights]
+            loss, after = self._loss(leaves, others, batch)
+            gradients = torch.autograd.grad(loss, leaves, allow_unused=True)
+        if any(gradient is None for gradient in gradients):
+            raise CannotStack("some parameters get no gradient")
+        return [loss, *gradients, *after]
+
+    def evaluate(self, weights: Sequence[Tensor], others: Sequence[Tensor], batch: Any) -> list[Tensor]:
+        self.model.eval()
+        # Under no_grad, attention layers take a fused path that has no member axis.
+        with torch.enable_grad():
+            return [self._loss([weight.requires_grad_() for weight in weights], others, batch)[0]]
+
+
+def _python_state(task: Task, model: nn.Module) -> list[Any]:
+    """The plain values that the task's code could count its calls in, and the generators it could draw from."""
+    holders = [vars(module) for module in model.modules()]
+    for function in (task.loss, *{type(module).forward for module in model.modules()}):
+        code = getattr(function, "__code__", None)
+        holders.append(getattr(getattr(function, "__self__", function), "__dict__", {}))
+        if code is not None:
+            holders.append({name: function.__globals__.get(name) for name in code.co_names})
+            holders.append(dict(enumerate(cell.cell_contents for cell in function.__closure__ or ())))
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, list | dict):
+            items = value.values() if isinstance(value, dict) else value
+            return len(value), [item for item in items if isinstance(item, int)] if len(value) < 100 else None
+        return value if isinstance(value, int | str) else repr(value) if isinstance(value, float) else None
+
+    values = [[plain(value) for value in holder.values()] for holder in holders]
+    return [values, random.getstate(), repr(np.random.get_bit_generator().state)]
+
+
+def check_pure(task: Task, one: Pass, batch: Any) -> None:
+    """Runs the task's own code once, so that its errors surface as they are, and checks that it keeps no state."""
+    before = _python_state(task, one.model)
+    one(batch)
+    if _python_state(task, one.model) != before:
+        raise CannotStack("its Python code keeps state or draws random numbers outside torch")
+
+
+def capture(
+    function: Callable[..., list[Tensor]],
+    weights: list[Tensor],
+    others: list[Tensor],
+    batch: Any,
+    stacked_batch: bool,
+    same_randomness: bool,
+) -> Callable[..., list[Tensor]]:
+    """`function` of a `Pass` for a stack. The result takes the weights, the others and the batch's tensors, flat."""
+    leaves, structure = pytree.tree_flatten(batch)
+    data = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    held = len(weights) + len(others)
+
+    def one_member(*tensors: Tensor) -> list[Tensor]:
+        given = iter(tensors[held:])
+        rebuilt = pytree.tree_unflatten([next(given) if torch.is_tensor(leaf) else leaf for leaf in leaves], structure)
+        with _NoEscape():
+            return function(tensors[: len(weights)], tensors[len(weights) : held], rebuilt)
+
+    example = [t[0].clone() for t in (*weights, *others)] + [t[0] if stacked_batch else t for t in data]
+    axes = (0,) * held + (0 if stacked_batch else None,) * len(data)
+    try:
+        # Fused kernels have no member axis, so the trace must not pick them.
+        with warnings.catch_warnings(), sdpa_kernel(SDPBackend.MATH):
+            warnings.simplefilter("ignore")
+            with torch.backends.mkldnn.flags(enabled=False), torch.backends.cudnn.flags(enabled=False):
+                graph = make_fx(one_member, LOWERINGS)(*example)
+            with torch.no_grad():
+                every = torch.vmap(_pruned(graph), axes, randomness="same" if same_randomness else "different")
+                stacked = make_fx(lambda *tensors: [t.contiguous() for t in every(*tensors)])(*weights, *others, *data)
+    except CannotStack:
+        raise
+    except Exception as error:
+        # Running one by one shows the error again, with its traceback, if it was the task's own.
+        raise CannotStack(
+            f"tracing it failed ({type(error).__name__}: {str(error).partition(chr(10))[0][:200]})"
+        ) from error
+    return _pruned(stacked).forward
+
+
+def _pruned(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
+    module.graph.eliminate_dead_code()
+    for node in module.graph.nodes:
+        # The example values would keep every intermediate tensor's description alive.
+        node.meta.clear()
+    module.recompile()
+    return module

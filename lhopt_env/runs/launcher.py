@@ -1,0 +1,58 @@
+"""Starts runs: draws the task, and stacks the members where their model allows it."""
+
+import warnings
+from collections.abc import Sequence
+
+import torch
+
+from lhopt_env.optim.core import InnerOptimizer
+from lhopt_env.optim.prefixes import parse_action
+from lhopt_env.optim.settings import as_tracker
+from lhopt_env.optim.slots import ROLES
+from lhopt_env.runs.capture import CannotStack
+from lhopt_env.runs.run import Run
+from lhopt_env.runs.settings import EnvSettings
+from lhopt_env.runs.single import Single
+from lhopt_env.runs.stacked import Graphs, Stacked
+from lhopt_env.tasks.randomness import Purpose, stream
+from lhopt_env.tasks.registry import task_source
+from lhopt_env.tasks.task import Task
+
+
+class Launcher:
+    def __init__(self, settings: EnvSettings) -> None:
+        self.settings, self.device = settings, torch.device(settings.device)
+        self.source = task_source(settings.task)
+        self._graphs = Graphs()
+        self._unstackable: list[object] = []
+        actions = [parse_action(name) for name in settings.actions]
+        self._steers_dropout = any(action.prefix.name == "dropout" for action in actions)
+        if not {*settings.scopes, *(action.scope for action in actions)} <= {None, "all", *ROLES}:
+            # Modules can only be checked against a model. Doing so now puts the error where the mistake was made.
+            task = self.draw(0)
+            learner = Single(task, 0, self.device)
+            InnerOptimizer(learner.slots, 1, task.steps, settings, learner.model)
+
+    def draw(self, seed: int) -> Task:
+        return self.source if isinstance(self.source, Task) else self.source(stream(seed, Purpose.TASK))
+
+    def single(self, seed: int, task: Task | None = None) -> Run:
+        task, optim = self.settings.adapt(task or self.draw(seed))
+        return Run(task, Single(task, seed, self.device), optim, self.settings)
+
+    def cohort(self, seeds: Sequence[int], shared: bool, stack: bool = True) -> list[Run]:
+        """Runs for `seeds`, in order, on the first seed's task: one run of them all if they can be stacked."""
+        drawn = self.draw(seeds[0])
+        if stack and len(seeds) > 1 and drawn.model not in self._unstackable:
+            task, optim = self.settings.adapt(drawn)
+            try:
+                if any(as_tracker(observer).needs == "activations" for observer in optim.observers):
+                    raise CannotStack("its activations are tracked")
+                learners = Stacked(task, seeds, self.device, shared, self._graphs, self._steers_dropout)
+                return [Run(task, learners, optim, self.settings)]
+            except CannotStack as reason:
+                if not self._unstackable:
+                    message = f"The model of {task.name!r} cannot be stacked, so its members run one by one: {reason}."
+                    warnings.warn(message, stacklevel=2)
+                self._unstackable.append(drawn.model)
+        return [self.single(seeds[0] if shared else seed, drawn) for seed in seeds]

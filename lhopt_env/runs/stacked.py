@@ -1,0 +1,192 @@
+"""The gradients of many members of one architecture, from single tensor operations."""
+
+import dataclasses
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from lhopt_env.optim.slots import model_slots
+from lhopt_env.optim.updater import Gradients
+from lhopt_env.runs.capture import CannotStack, Pass, capture, check_pure
+from lhopt_env.tasks.feeds import Unstacked, make_feed, signature
+from lhopt_env.tasks.job import build_model, mean_over_validation
+from lhopt_env.tasks.randomness import Purpose, Randomness, stream
+from lhopt_env.tasks.task import Task
+
+# Batches of further shapes run member by member, since a capture costs as much as hundreds of steps.
+MOST_SHAPES = 8
+MOST_ARCHITECTURES = 128
+# Weights, gradients, three buffers of state, the accumulator and two temporaries.
+COPIES_PER_MEMBER = 8
+
+
+class Graphs:
+    """Captured graphs, kept from episode to episode for the architectures that were used last."""
+
+    def __init__(self) -> None:
+        self._kept: OrderedDict[Any, dict[Any, Callable[..., list[Tensor]]]] = OrderedDict()
+
+    def of(self, task: Task, *variant: Any) -> dict[Any, Callable[..., list[Tensor]]]:
+        # Equal builders make equal architectures; the families rely on this.
+        key = (*(f if f.__hash__ else id(f) for f in (task.model, task.loss)), task.autocast, *variant)
+        self._kept[key] = graphs = self._kept.pop(key, {})
+        if len(self._kept) > MOST_ARCHITECTURES:
+            self._kept.popitem(last=False)
+        return graphs
+
+
+class _SteeredDropout(nn.Module):
+    """Dropout whose rate is a tensor, so that each member can have its own."""
+
+    def __init__(self, rate: float) -> None:
+        super().__init__()
+        self.rate = nn.Buffer(torch.tensor(rate))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * (torch.rand_like(x) >= self.rate) / (1 - self.rate) if self.training else x
+
+
+def check_fits(members: int, weights: int, device: torch.device) -> None:
+    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+    each = 4 * COPIES_PER_MEMBER * weights
+    if members * each > free:
+        raise MemoryError(
+            f"{members:,} members of {weights:,} weights need at least {members * each / 1e9:.1f} GB, and "
+            f"{free / 1e9:.1f} GB is free. At most {free // each:,} members would fit."
+        )
+
+
+class Stacked:
+    """Each weight is `[members, weights]`. With `shared`, all members have the first seed's weights and batches."""
+
+    def __init__(
+        self, task: Task, seeds: Sequence[int], device: torch.device, shared: bool, graphs: Graphs, dropout: bool
+    ) -> None:
+        self.members = len(seeds)
+        self._task, self._device, self._shared, self._seed, self._dropout = task, device, shared, seeds[0], dropout
+        self.randomness = Randomness(seeds[0], Purpose.MODEL, device)
+        with self.randomness:
+            self.model = build_model(task, device)
+        slots = [slot for slot in model_slots(self.model) if slot.size]
+        check_fits(self.members, sum(slot.size for slot in slots), device)
+        if len({parameter.dtype for parameter in self.model.parameters()} - {torch.float32}) > 0:
+            raise CannotStack("its parameters are not all float32")
+        self._pass = self._build(seeds[0])
+        self._weights, self._others = ([torch.stack([t] * self.members) for t in part] for part in self._pass.tensors())
+        trained = iter(self._weights)
+        self.slots = [
+            dataclasses.replace(
+                slot, weight=next(trained) if slot.trainable else self._others[self._pass.other_index(slot.names[0])]
+            )
+            for slot in slots
+        ]
+        self._after: Sequence[Tensor] = ()
+        streams = 1 if shared else self.members
+        self._feed = make_feed(task.train, streams, device)
+        self._faults: dict[int, np.random.Generator] = {}
+        shapes = tuple(tensor.shape for tensor in (*self._weights, *self._others))
+        self._graphs = graphs.of(task, shapes, shared, dropout, device)
+        if not self._graphs:
+            self._prove_stackable()
+        for member in range(streams):
+            self.start(member, seeds[member])
+
+    def _build(self, seed: int) -> Pass:
+        with Randomness(seed, Purpose.MODEL, self._device):
+            model = build_model(self._task, self._device)
+        for path, module in list(model.named_modules()) if self._dropout else ():
+            if type(module) is nn.Dropout:
+                model.set_submodule(path, _SteeredDropout(module.p).to(self._device))
+            elif isinstance(module, nn.modules.dropout._DropoutNd):
+                raise CannotStack(f"the rate of its {type(module).__name__} is steered")
+        return Pass(self._task, model, self._device)
+
+    def _prove_stackable(self) -> None:
+        """Captures the graphs now, while the population can still choose to run one by one."""
+        self._feed.start(0, self._seed)
+        batch = self._feed.draw()
+        with Randomness(self._seed, Purpose.MODEL, self._device):
+            check_pure(self._task, self._build(self._seed), batch)
+            if not self._shared:
+                batch = pytree.tree_map_only(Tensor, lambda leaf: torch.stack([leaf] * self.members), batch)
+            self._graph(self._pass.train_step, batch, not self._shared)
+
+    def start(self, member: int, seed: int) -> None:
+        """Gives a member the weights and the batches of a new episode."""
+        weights, others = self._build(self._seed if self._shared else seed).tensors()
+        for stack, own in zip((*self._weights, *self._others), (*weights, *others), strict=True):
+            if stack.shape[1:] != own.shape:
+                raise CannotStack("its architecture changes with the seed")
+            stack[member] = own
+        if not (self._shared and self._faults):
+            self._feed.start(member, seed)
+            self._faults[member] = stream(seed, Purpose.FAULTS)
+
+    def set_dropout(self, paths: Sequence[str], rates: np.ndarray) -> None:
+        for path, column in zip(paths, rates.T, strict=True):
+            self._others[self._pass.other_index(f"{path}.rate")].copy_(torch.from_numpy(column))
+
+    @property
+    def new_epoch(self) -> np.ndarray:
+        return self._feed.new_epoch
+
+    def _graph(self, function: Callable[..., list[Tensor]], batch: Any, stacked: bool) -> Callable[..., Any] | None:
+        key = (function.__name__, signature(batch))
+        if key not in self._graphs and len(self._graphs) < MOST_SHAPES:
+            self._graphs[key] = capture(function, self._weights, self._others, batch, stacked, self._shared)
+        return self._graphs.get(key)
+
+    def _call(self, function: Callable[..., list[Tensor]], batch: Any, stacked: bool) -> list[Tensor]:
+        """Each output of `function`, as `[members, ...]`."""
+        try:
+            graph = None if isinstance(batch, Unstacked) else self._graph(function, batch, stacked)
+        except CannotStack:
+            # The first batch could be stacked, and this one cannot. Do not pay for more attempts.
+            self._graphs.update({attempt: None for attempt in range(MOST_SHAPES)})  # type: ignore[misc]
+            graph = None
+        if graph is not None:
+            data = [leaf for leaf in pytree.tree_leaves(batch) if isinstance(leaf, Tensor)]
+            return graph(*self._weights, *self._others, *data)
+        results = {}
+        for member in range(self.members):
+            if isinstance(batch, Unstacked):
+                own = batch[member]
+            else:
+                own = pytree.tree_map_only(Tensor, lambda leaf, row=member: leaf[row], batch) if stacked else batch  # type: ignore[misc]
+            if own is not None:
+                parts = ([tensor[member].detach() for tensor in part] for part in (self._weights, self._others))
+                results[member] = [output.detach() for output in function(*parts, own)]
+        filler = next(iter(results.values()))
+        rows = [results.get(member, filler) for member in range(self.members)]
+        return [torch.stack(outputs) for outputs in zip(*rows, strict=True)]
+
+    def gradients(self, active: np.ndarray) -> tuple[Gradients, np.ndarray]:
+        batch = self._feed.draw() if self._shared else self._feed.draw_all(active)
+        losses, *outputs = self._call(self._pass.train_step, batch, not self._shared)
+        gradients, self._after = outputs[: len(self._weights)], outputs[len(self._weights) :]
+        if self._task.fault_rate:
+            drawing = [True] if self._shared else active
+            faulty = [bool(on) and self._faults[row].random() < self._task.fault_rate for row, on in enumerate(drawing)]
+            if any(faulty):
+                gradients[0][torch.tensor(faulty).expand(self.members)] = math.nan
+        trained = iter(gradients)
+        return [next(trained) if slot.trainable else None for slot in self.slots], losses.double().cpu().numpy()
+
+    def commit(self, valid: np.ndarray) -> None:
+        """Keeps what the pass did to the buffers of the valid members."""
+        rows = ... if valid.all() else torch.from_numpy(valid)
+        for kept, after in zip(self._others, self._after, strict=True):
+            kept[rows] = after[rows]
+
+    def validate(self) -> np.ndarray:
+        def losses(batch: Any) -> np.ndarray:
+            return self._call(self._pass.evaluate, batch, stacked=False)[0].double().cpu().numpy()
+
+        return mean_over_validation(self._task, self._seed, self._device, losses)

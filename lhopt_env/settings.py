@@ -1,0 +1,40 @@
+"""The base of all settings: one declaration serves keywords, recipe keys and command-line flags."""
+
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from lhopt_env.names import unknown
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, arbitrary_types_allowed=True, use_attribute_docstrings=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, values: Any) -> Any:
+        for key in values if isinstance(values, dict) else ():
+            if key not in cls.model_fields:
+                raise unknown("setting", key, cls.model_fields)
+        return values
+
+    @classmethod
+    def parse(cls, **values: Any) -> Self:
+        """Like the constructor, with a one-line error."""
+        try:
+            return cls(**values)
+        except ValidationError as error:
+            raise ValueError(describe(error)) from None
+
+
+def describe(error: ValidationError) -> str:
+    problems = []
+    for problem in error.errors():
+        if problem["type"] == "value_error":
+            problems.append(str(problem["ctx"]["error"]))
+        else:
+            where = ".".join(map(str, problem["loc"]))
+            problems.append(f"Setting {where!r} cannot be {problem['input']!r:.80}: {problem['msg']}.")
+    return " ".join(problems)

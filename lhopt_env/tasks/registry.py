@@ -1,0 +1,71 @@
+"""Finds tasks by name."""
+
+import runpy
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from lhopt_env.names import unknown
+from lhopt_env.tasks.families import FAMILIES, Family
+from lhopt_env.tasks.named import NAMED_TASKS
+from lhopt_env.tasks.suites import SUITE_TASKS
+from lhopt_env.tasks.task import Task
+
+TASKS: dict[str, Callable[[], Task]] = NAMED_TASKS | SUITE_TASKS
+
+
+@cache
+def _run_file(path: Path, modified: int) -> dict[str, Any]:
+    # As for a script, the file may import its neighbours.
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    return runpy.run_path(str(path), run_name=path.stem)
+
+
+def _from_file(reference: str) -> Task:
+    file, _, name = reference.rpartition(":")
+    path = Path(file).resolve()
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no file {file!r}, which the task {reference!r} names.")
+    found = _run_file(path, path.stat().st_mtime_ns)
+    if name not in found:
+        raise unknown(f"name in {file}:", name, (key for key in found if not key.startswith("_")))
+    task = found[name]() if callable(found[name]) else found[name]
+    if not isinstance(task, Task):
+        raise ValueError(f"{reference} must be a Task or a function that returns one, not a {type(task).__name__}.")
+    return replace(task, name=name) if task.name == "task" else task
+
+
+def find_task(name: str) -> Task:
+    """A built-in task, or "file.py:name", which is a `Task` or a function that returns one."""
+    if ".py:" in name:
+        return _from_file(name)
+    if name.endswith(".py"):
+        raise ValueError(f"Say which task in {name} is meant, as in {name}:my_task.")
+    if name in FAMILIES:
+        raise ValueError(f"{name!r} is a family of tasks, and one task is needed here. `lhopt tasks` lists them.")
+    if name not in TASKS:
+        raise unknown("task", name, (*TASKS, *FAMILIES))
+    return TASKS[name]()
+
+
+def task_source(wanted: Any) -> Task | Family:
+    """One task, or a function that draws one. From a list each entry is equally likely."""
+    if isinstance(wanted, Task):
+        return wanted
+    if isinstance(wanted, str):
+        return FAMILIES.get(wanted) or find_task(wanted)
+    if wanted is not None and not (isinstance(wanted, list | tuple) and wanted):
+        raise ValueError(f"The setting 'task' must be a Task, a name or a list of those, not {wanted!r:.80}.")
+    sources = [task_source(entry) for entry in wanted or FAMILIES]
+    if len(sources) == 1:
+        return sources[0]
+
+    def draw(rng: Any) -> Task:
+        source = sources[rng.integers(len(sources))]
+        return source if isinstance(source, Task) else source(rng)
+
+    return draw
