@@ -1,0 +1,136 @@
+"""`lhopt bench`: how much training one untuned run saves, against optimisers that were tuned."""
+
+import asyncio
+import os
+from concurrent.futures import Executor
+from pathlib import Path
+from typing import Any, Literal
+
+import psutil
+from pydantic import Field
+from tqdm import tqdm
+
+from benchmarks.cache import SHIPPED
+from benchmarks.methods import METHODS, Bench, choose_methods
+from benchmarks.peers import optional
+from benchmarks.report import render
+from benchmarks.results import Results, compare, judge_task, made_with, summarise
+from benchmarks.runner import Runner, worker_pool
+from benchmarks.runs import SCORING_SEEDS
+from benchmarks.suites import SUITES, split_of, suite_of
+from benchmarks.tables import as_markdown
+from lhopt_env import Policy
+from lhopt_env.files import write_atomically
+from lhopt_env.settings import Settings
+from lhopt_env.tasks.suites.sources import cache_folder
+
+
+class BenchSettings(Settings):
+    """Judge one untuned run of a policy against optimisers that were tuned."""
+
+    out: Path
+    """The folder for results.json and report.html."""
+    policy: str = "default"
+    """A policy file, or the name of a shipped policy."""
+    suite: Literal["smoke", "standard", "far"] | None = None
+    """The tasks to run. By default standard, unless tasks are named."""
+    task: tuple[str, ...] = ()
+    """Tasks to run instead of a suite: built-in names, or mine.py:name."""
+    split: Literal["all", "development", "test"] = "all"
+    """The part of the standard suite to run. Choose between policies on development only."""
+    methods: tuple[str, ...] = ()
+    """Methods or groups: policy, peers, agents, controls, stress, accumulation, instrument, all. By default the
+    policy and the suite's peers."""
+    seeds: int = Field(len(SCORING_SEEDS), ge=1, le=len(SCORING_SEEDS))
+    """Seeds to score each method on."""
+    wall_clock: bool = True
+    """Measure step times, for the speed-up in wall-clock time."""
+    workers: int | None = Field(None, ge=1)
+    """Worker processes, each with one thread. By default one per core."""
+    stored: bool = True
+    """Use the peers' results that come with the package."""
+    store: Path | None = None
+    """Also write each built-in task's runs to this folder, in the form that comes with the package."""
+    overwrite: bool = False
+    """Replace results that are already in the output folder."""
+
+
+def _tasks(settings: BenchSettings) -> list[str]:
+    if settings.task and settings.suite:
+        raise ValueError("Give either --suite or --task, not both.")
+    named = list(dict.fromkeys(settings.task or SUITES[settings.suite or "standard"].tasks))
+    tasks = [task for task in named if settings.split in ("all", split_of(task))]
+    if not tasks:
+        raise ValueError(f"None of the tasks is in the {settings.split} split. Only the standard suite has both.")
+    if settings.store and (own := [task for task in tasks if ":" in task]):
+        raise ValueError(f"--store is for built-in tasks, not {own[0]!r}. Its runs are kept in the cache anyway.")
+    return tasks
+
+
+def _methods(settings: BenchSettings, tasks: list[str]) -> list[str]:
+    if settings.methods:
+        methods = choose_methods(settings.methods)
+    else:
+        usual = [choose_methods(suite_of(task).methods) for task in tasks]
+        methods = [name for name in METHODS if all(name in names for names in usual)]
+    for name in methods:
+        if package := METHODS[name].needs:
+            optional(package)
+    return methods
+
+
+def _prepare_output(settings: BenchSettings) -> None:
+    """Fails before the hours of work, not after them."""
+    for path in (settings.out / "results.json", settings.out / "report.html"):
+        if path.exists() and not settings.overwrite:
+            raise FileExistsError(f"{path} already exists. Choose another --out, or pass --overwrite.")
+    if settings.out.exists() and not settings.out.is_dir():
+        raise NotADirectoryError(f"--out must be a folder, and {settings.out} is a file.")
+    settings.out.mkdir(parents=True, exist_ok=True)
+    if not os.access(settings.out, os.W_OK):
+        raise PermissionError(f"The folder {settings.out} cannot be written to.")
+
+
+async def _judge(settings: BenchSettings, runner: Runner, tasks: list[str], methods: list[str], policy: Any) -> Results:
+    descriptions = dict(zip(tasks, await asyncio.gather(*map(runner.open, tasks)), strict=True))
+    shared = Bench(runner, descriptions, policy, settings.seeds)
+    judged = await asyncio.gather(*(judge_task(shared, task, methods, settings.wall_clock) for task in tasks))
+    title = ", ".join(tasks) if settings.task else settings.suite or "standard"
+    return Results(
+        title=title if settings.split == "all" else f"{title}, {settings.split} split",
+        policy=None if policy is None else {"name": settings.policy, "digest": policy.digest},
+        made_with=made_with(),
+        summary=[summarise(judged, method) for method in methods],
+        comparisons=compare(judged),
+        tasks=judged,
+    )
+
+
+def run_benchmark(settings: BenchSettings, pool: Executor) -> Results:
+    tasks = _tasks(settings)
+    methods = _methods(settings, tasks)
+    policy = Policy.load(settings.policy) if any(METHODS[name].needs_policy for name in methods) else None
+    _prepare_output(settings)
+    # Grids widen as results come in, so the total grows and no time remaining can be told.
+    layout = "{n_fmt} jobs done of {total_fmt} known so far [{elapsed}]"
+    with tqdm(total=0, bar_format=layout, mininterval=1) as progress:
+        runner = Runner(pool, cache_folder() / "runs", SHIPPED if settings.stored else None, progress)
+        results = asyncio.run(_judge(settings, runner, tasks, methods, policy))
+    write_atomically(settings.out / "results.json", results.to_json())
+    write_atomically(settings.out / "report.html", render(results).encode())
+    if settings.store:
+        for task, cache in runner.caches.items():
+            cache.ship(settings.store / f"{task}.json", results.made_with)
+    return results
+
+
+def _cores() -> int:
+    process = psutil.Process()
+    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
+
+
+def bench(settings: BenchSettings) -> None:
+    with worker_pool(settings.workers or _cores()) as pool:
+        results = run_benchmark(settings, pool)
+    print(as_markdown(results))
+    print(f"\nWrote {settings.out / 'results.json'} and {settings.out / 'report.html'}")

@@ -1,0 +1,80 @@
+"""The speed-up of a run, and intervals for means of speed-ups."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from scipy import stats
+
+BUDGETS = (0.125, 0.25, 0.5, 1.0, 2.0, 4.0)
+# A ladder that gains less than this share of its loss from a doubling would turn noise into speed-ups.
+LEAST_FALL = 1e-3
+
+
+@dataclass(frozen=True)
+class Ladder:
+    """Tuned AdamW's rate and mean validation loss at each budget. The loss is infinite where a run diverged."""
+
+    budgets: Sequence[float]
+    rates: Sequence[float]
+    losses: Sequence[float]
+
+    @property
+    def fault(self) -> str | None:
+        """Why a speed-up on this ladder would mean nothing, if it would."""
+        if len(self.budgets) == 1:
+            return "AdamW is tuned at the 1x budget only"
+        for budget, loss in zip(self.budgets, self.losses, strict=True):
+            if loss == math.inf:
+                return f"tuned AdamW diverged at {budget:g}x"
+        for budget, (before, after) in zip(self.budgets, pairwise(self.losses), strict=False):
+            if after >= before - LEAST_FALL * abs(before):
+                return f"tuned AdamW's loss stops falling after {budget:g}x (the task overfits, or is solved)"
+        return None
+
+    def speed_up(self, loss: float | None) -> float:
+        """The budget at which the ladder reaches `loss`, clipped to its ends. A diverged run gets the lowest.
+
+        It is interpolated in log budget and log loss, or in plain loss where the ladder is not all positive.
+        """
+        if loss is None:
+            return self.budgets[0]
+        if loss >= self.losses[0] or loss <= self.losses[-1]:
+            return self.budgets[0 if loss >= self.losses[0] else -1]
+        scale = np.log if self.losses[-1] > 0 else np.asarray
+        return float(np.exp(np.interp(scale(loss), scale(self.losses[::-1]), np.log(self.budgets[::-1]))))
+
+    def is_off(self, loss: float | None) -> bool:
+        return loss is None or not self.losses[-1] <= loss <= self.losses[0]
+
+    def loss_ratio(self, loss: float | None) -> float | None:
+        """`loss` over tuned AdamW's at 1x: infinite for a diverged run, and `None` unless both are positive."""
+        reference = self.losses[self.budgets.index(1.0)]
+        if loss is None:
+            return math.inf
+        return loss / reference if loss > 0 and 0 < reference < math.inf else None
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A geometric mean, with its 95% interval where there is more than one sample."""
+
+    value: float
+    low: float | None = None
+    high: float | None = None
+
+
+def estimate(values: Sequence[Sequence[float]]) -> Estimate | None:
+    """From `[tasks][seeds]` positive values, by Student's t on their logs.
+
+    With several tasks the samples are the tasks' means, so the interval covers the choice of tasks as well as seeds.
+    """
+    if not values:
+        return None
+    logs = np.log(values[0]) if len(values) == 1 else np.array([np.log(seeds).mean() for seeds in values])
+    if len(logs) == 1 or not np.isfinite(logs).all():
+        return Estimate(math.exp(logs.mean()))
+    reach = stats.t.ppf(0.975, len(logs) - 1) * stats.sem(logs)
+    return Estimate(*(math.exp(logs.mean() + shift) for shift in (0, -reach, reach)))

@@ -1,0 +1,213 @@
+"""The methods that a benchmark compares. Each chooses, for a task, the run that is scored."""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from benchmarks.measure import Ladder
+from benchmarks.peers import RECIPES
+from benchmarks.runner import Runner
+from benchmarks.runs import FRESH_SEEDS, Outcome, Run
+from benchmarks.steered import FixedAccumulation, Replay, action_names, average_moves, source_hash
+from benchmarks.suites import suite_of
+from benchmarks.tuning import at_rate, mean_loss, nearest_index, search, tune_rate, widen
+from benchmarks.worker import Description
+from lhopt_env.names import unknown
+from lhopt_env.optim.settings import MOST_ACCUMULATION
+
+UPDATE_COST = 4.0
+OPTIMISER_CODE = ("observers/*.py", "lhopt_env/optim/*.py", "lhopt_env/policy.py")
+AGENT_CODE = (*OPTIMISER_CODE, "lhopt_env/runs/*.py", "agents/handmade.py")
+
+
+@dataclass(frozen=True)
+class Choice:
+    run: Run
+    tuning_runs: int = 0
+
+
+@dataclass(frozen=True)
+class Bench:
+    """What all methods share. `seeds` is how many of the scoring seeds are used."""
+
+    runner: Runner
+    tasks: dict[str, Description]
+    policy: Any
+    seeds: int
+
+    async def tuned(self, run: Run, start: float) -> Choice:
+        return Choice(*await tune_rate(self.runner, run, start, suite_of(run.task).tuning_seeds))
+
+    async def adamw(self, task: str, budget: float = 1.0) -> Choice:
+        """A rung of the ladder. Its grid starts at the best rate of the next rung towards 1x."""
+        start = self.first_rate(task)
+        if budget != 1:
+            start = (await self.adamw(task, budget / 2 if budget > 1 else budget * 2)).run.settings["lr"]
+        return await self.tuned(Run(task, "adamw", RECIPES["adamw"], budget=budget), start)
+
+    def first_rate(self, task: str) -> float:
+        return self.tasks[task].lr or suite_of(task).start
+
+    async def ladder(self, task: str) -> Ladder:
+        suite = suite_of(task)
+
+        async def rung(budget: float) -> tuple[float, float]:
+            run = (await self.adamw(task, budget)).run
+            return run.settings["lr"], mean_loss(await self.runner.outcomes(run, suite.scoring_seeds))
+
+        rates, losses = zip(*await asyncio.gather(*map(rung, suite.budgets)), strict=True)
+        return Ladder(suite.budgets, rates, losses)
+
+    def scoring_seeds(self, task: str, fresh: bool = False) -> tuple[int, ...]:
+        seeds = suite_of(task).scoring_seeds[: self.seeds]
+        return FRESH_SEEDS[: len(seeds)] if fresh else seeds
+
+    def steered(self, task: str, policy: Any, **settings: Any) -> Run:
+        identity = {"unsteered": dict(self.policy.settings)} if policy is None else {"policy": policy.digest}
+        return Run(task, "lhopt", {**identity, "code": source_hash(*OPTIMISER_CODE), **settings}, policy=policy)
+
+
+Plan = Callable[[Bench, str], Awaitable[Choice]]
+
+
+async def _policy(bench: Bench, task: str, **settings: Any) -> Choice:
+    return Choice(bench.steered(task, bench.policy, **settings))
+
+
+async def _untuned(bench: Bench, task: str, kind: str, **settings: Any) -> Choice:
+    return Choice(Run(task, kind, RECIPES[kind] | settings))
+
+
+async def _tuned(bench: Bench, task: str, kind: str, over_adamw: float) -> Choice:
+    """The grid starts at a multiple of AdamW's best rate, which saves runs."""
+    start = over_adamw * (await bench.adamw(task)).run.settings["lr"]
+    return await bench.tuned(Run(task, kind, RECIPES[kind]), start)
+
+
+async def _sgd(bench: Bench, task: str) -> Choice:
+    return await bench.tuned(Run(task, "sgd", RECIPES["sgd"]), start=0.25)
+
+
+async def _optuna(bench: Bench, task: str) -> Choice:
+    first = Run(task, "adamw", RECIPES["adamw"] | {"lr": bench.first_rate(task)})
+    return Choice(*await search(bench.runner, first, suite_of(task).tuning_seeds))
+
+
+async def _agent(bench: Bench, task: str, agent: str) -> Choice:
+    return Choice(Run(task, "agent", {"agent": agent, "code": source_hash(*AGENT_CODE)}))
+
+
+async def _rule_tuned(bench: Bench, task: str) -> Choice:
+    return await bench.tuned(bench.steered(task, None), (await bench.adamw(task)).run.settings["lr"])
+
+
+def _shortfall(ladder: Ladder, outcomes: Sequence[Outcome]) -> float:
+    """The mean of minus the log speed-up, or where there is no speed-up, of the log loss ratio."""
+    if ladder.fault is None:
+        return -sum(math.log(ladder.speed_up(outcome.loss)) for outcome in outcomes) / len(outcomes)
+    ratio = ladder.loss_ratio(mean_loss(outcomes))
+    return mean_loss(outcomes) if ratio is None else math.log(ratio)
+
+
+async def _rule_single_rate(bench: Bench, task: str) -> Choice:
+    async def on_task(name: str, index: int) -> float:
+        outcomes = await bench.runner.outcomes(at_rate(bench.steered(name, None), index), suite_of(name).tuning_seeds)
+        return _shortfall(await bench.ladder(name), outcomes)
+
+    async def cost(index: int) -> float:
+        return sum(await asyncio.gather(*(on_task(name, index) for name in bench.tasks)))
+
+    best, costs = await widen(cost, nearest_index(bench.first_rate(next(iter(bench.tasks)))))
+    return Choice(at_rate(bench.steered(task, None), best), len(costs) * len(suite_of(task).tuning_seeds))
+
+
+async def _blind(bench: Bench, task: str) -> Choice:
+    async def played(name: str) -> list[Outcome]:
+        return await bench.runner.outcomes(bench.steered(name, bench.policy), bench.scoring_seeds(name))
+
+    everywhere = [outcome for outcomes in await asyncio.gather(*map(played, bench.tasks)) for outcome in outcomes]
+    longest = max((outcome.decisions for outcome in await played(task)), key=len)
+    moves = average_moves(everywhere, [made["progress"] for made in longest], len(action_names(bench.policy)))
+    return Choice(bench.steered(task, Replay(dict(bench.policy.settings), moves)))
+
+
+async def _fixed_accumulation(bench: Bench, task: str) -> Choice:
+    seeds = suite_of(task).tuning_seeds
+
+    def run(index: int) -> Run:
+        return bench.steered(task, FixedAccumulation(bench.policy), update_cost=UPDATE_COST, accumulation=2**index)
+
+    async def cost(index: int) -> float:
+        return mean_loss(await bench.runner.outcomes(run(index), seeds))
+
+    best, costs = await widen(cost, start=1, lowest=0, highest=int(math.log2(MOST_ACCUMULATION)))
+    return Choice(run(best), len(costs) * len(seeds))
+
+
+async def _twice(bench: Bench, task: str) -> Choice:
+    return await bench.adamw(task, budget=2.0)
+
+
+@dataclass(frozen=True)
+class Method:
+    label: str
+    group: str
+    plan: Plan
+    needs: str | None = None
+
+    @property
+    def needs_policy(self) -> bool:
+        return self.group in ("policy", "controls", "stress", "accumulation")
+
+    @property
+    def is_timed(self) -> bool:
+        return self.group in ("policy", "peers", "agents")
+
+
+METHODS = {
+    "policy": Method("Policy", "policy", _policy),
+    "adamw-1e-3": Method("AdamW at 1e-3", "peers", partial(_untuned, kind="adamw", lr=1e-3)),
+    "adamw": Method("AdamW, tuned", "peers", Bench.adamw),
+    "muon": Method("Muon, tuned", "peers", partial(_tuned, kind="muon", over_adamw=1)),
+    "sgd": Method("SGD with momentum, tuned", "peers", _sgd),
+    "schedule-free": Method(
+        "Schedule-Free AdamW, tuned", "peers", partial(_tuned, kind="schedule-free", over_adamw=2), "schedulefree"
+    ),
+    "prodigy": Method("Prodigy", "peers", partial(_untuned, kind="prodigy"), "prodigyopt"),
+    "optuna": Method("AdamW, Optuna search", "peers", _optuna, "optuna"),
+    "neutral": Method("Neutral agent", "agents", partial(_agent, agent="neutral")),
+    "random": Method("Random agent", "agents", partial(_agent, agent="random")),
+    "cosine": Method("Cosine agent", "agents", partial(_agent, agent="cosine")),
+    "plateau": Method("Reduce-on-plateau agent", "agents", partial(_agent, agent="plateau")),
+    "rule-single-rate": Method("Rule alone, best single rate", "controls", _rule_single_rate),
+    "rule-tuned": Method("Rule alone, tuned", "controls", _rule_tuned),
+    "blind": Method("Average schedule, blind", "controls", _blind),
+    "start-low": Method("Policy from a rate of 1e-5", "stress", partial(_policy, lr=1e-5)),
+    "start-high": Method("Policy from a rate of 0.1", "stress", partial(_policy, lr=0.1)),
+    "weights-large": Method("Policy, weights stored 64x larger", "stress", partial(_policy, weight_scale=64.0)),
+    "weights-small": Method("Policy, weights stored 64x smaller", "stress", partial(_policy, weight_scale=1 / 64)),
+    "no-loss": Method("Policy, no loss passed", "stress", partial(_policy, pass_loss=False)),
+    "nan-batches": Method("Policy, 2% of batches NaN", "stress", partial(_policy, fault_rate=0.02)),
+    "costly-updates": Method("Policy, update cost 4", "accumulation", partial(_policy, update_cost=UPDATE_COST)),
+    "fixed-accumulation": Method("Best fixed accumulation, update cost 4", "accumulation", _fixed_accumulation),
+    "adamw-fresh": Method("AdamW, tuned, fresh seeds", "instrument", Bench.adamw),
+    "adamw-twice": Method("AdamW, tuned, fresh seeds, twice the steps", "instrument", _twice),
+}
+# Each pair is reported as the first's speed-up over the second's, when both were run.
+COMPARISONS = (
+    *(("policy", name) for name in ("muon", "rule-single-rate", "rule-tuned", "blind")),
+    *((name, "policy") for name, method in METHODS.items() if method.group == "stress"),
+    ("costly-updates", "fixed-accumulation"),
+)
+
+
+def choose_methods(names: Sequence[str]) -> list[str]:
+    """The methods that `names` stand for, each a method, a group or "all", in the order of `METHODS`."""
+    known = {"all", *METHODS, *(method.group for method in METHODS.values())}
+    for name in names:
+        if name not in known:
+            raise unknown("method", name, known)
+    return [name for name, method in METHODS.items() if {"all", name, method.group} & set(names)]

@@ -1,0 +1,190 @@
+"""Running the methods on the tasks, and the results that `results.json` holds."""
+
+import asyncio
+import math
+import platform
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import psutil
+import pydantic_core
+
+from benchmarks.measure import Estimate, Ladder, estimate
+from benchmarks.methods import COMPARISONS, METHODS, Bench
+from benchmarks.runs import Outcome
+from benchmarks.suites import split_of
+
+FORMAT = 1
+LIBRARIES = ("lhopt-env", "torch", "numpy", "gymnasium", "schedulefree", "prodigyopt", "optuna", "transformers")
+
+
+@dataclass(frozen=True)
+class Scored:
+    """One run. It has a `speed_up` where the ladder keeps falling, which is `clipped` if it lies off the ladder."""
+
+    seed: int
+    outcome: Outcome
+    speed_up: float | None
+    clipped: bool
+    loss_ratio: float | None
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One method on one task. `step_time_ratio` is the time of its step over that of AdamW's."""
+
+    settings: dict[str, Any]
+    tuning_runs: int
+    runs: list[Scored]
+    speed_up: Estimate | None
+    loss_ratio: Estimate | None
+    step_seconds: float | None
+    step_time_ratio: float | None
+
+    @property
+    def speed_ups(self) -> list[float]:
+        return [run.speed_up for run in self.runs if run.speed_up is not None]
+
+    @property
+    def loss_ratios(self) -> list[float]:
+        return [run.loss_ratio for run in self.runs if run.loss_ratio is not None]
+
+    @property
+    def diverged(self) -> int:
+        return sum(run.outcome.loss is None for run in self.runs)
+
+
+@dataclass(frozen=True)
+class TaskResult:
+    name: str
+    split: str
+    steps: int
+    weights: int
+    ladder: Ladder
+    no_speed_up: str | None
+    methods: dict[str, Entry]
+
+
+@dataclass(frozen=True)
+class Summary:
+    """One method over all tasks. `loss_ratio` is over the tasks that have no speed-up."""
+
+    method: str
+    label: str
+    speed_up: Estimate | None
+    test_speed_up: Estimate | None
+    wall_clock_speed_up: Estimate | None
+    worst_task: str | None
+    worst_speed_up: float | None
+    loss_ratio: Estimate | None
+    tuning_runs: float
+    runs: int
+    clipped: int
+    diverged: int
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One method's speed-up over another's, paired by task and seed."""
+
+    method: str
+    over: str
+    ratio: Estimate
+
+
+@dataclass(frozen=True)
+class Results:
+    title: str
+    policy: dict[str, str] | None
+    made_with: dict[str, Any]
+    summary: list[Summary]
+    comparisons: list[Comparison]
+    tasks: list[TaskResult]
+
+    def to_json(self) -> bytes:
+        """An infinite loss or ratio, which means that a run diverged, is written as null."""
+        return pydantic_core.to_json({"format": FORMAT, **asdict(self)}, inf_nan_mode="null")
+
+
+def made_with() -> dict[str, Any]:
+    versions = {"python": platform.python_version()}
+    for library in LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[library] = metadata.version(library)
+    processor = platform.processor() or platform.machine()
+    with suppress(OSError, StopIteration):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        processor = next(line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    memory = round(psutil.virtual_memory().total / 2**30)
+    hardware = {"processor": processor, "cores": psutil.cpu_count(), "memory_gib": memory, "system": platform.system()}
+    return {"versions": versions, "hardware": hardware}
+
+
+def score(ladder: Ladder, seed: int, outcome: Outcome) -> Scored:
+    if ladder.fault is not None:
+        return Scored(seed, outcome, None, False, ladder.loss_ratio(outcome.loss))
+    loss = outcome.loss
+    return Scored(seed, outcome, ladder.speed_up(loss), ladder.is_off(loss), ladder.loss_ratio(loss))
+
+
+def _estimate(values: Sequence[Sequence[float]]) -> Estimate | None:
+    return estimate([seeds for seeds in values if seeds])
+
+
+async def _entry(bench: Bench, task: str, name: str, timed: bool) -> Entry:
+    method, runner = METHODS[name], bench.runner
+    seeds = bench.scoring_seeds(task, fresh=method.group == "instrument")
+    choice = await method.plan(bench, task)
+    outcomes, ladder = await runner.outcomes(choice.run, seeds), await bench.ladder(task)
+    runs = [score(ladder, seed, outcome) for seed, outcome in zip(seeds, outcomes, strict=True)]
+    seconds = ratio = None
+    if timed and method.is_timed:
+        seconds = await runner.step_seconds(choice.run, seeds)
+        ratio = seconds / await runner.step_seconds((await bench.adamw(task)).run, seeds)
+    speed_up = _estimate([[run.speed_up for run in runs if run.speed_up is not None]])
+    loss_ratio = _estimate([[run.loss_ratio for run in runs if run.loss_ratio is not None]])
+    return Entry(choice.run.settings, choice.tuning_runs, runs, speed_up, loss_ratio, seconds, ratio)
+
+
+async def judge_task(bench: Bench, task: str, methods: Sequence[str], timed: bool) -> TaskResult:
+    ladder, entries = await asyncio.gather(
+        bench.ladder(task), asyncio.gather(*(_entry(bench, task, name, timed) for name in methods))
+    )
+    about = bench.tasks[task]
+    by_name = dict(zip(methods, entries, strict=True))
+    return TaskResult(task, split_of(task), about.steps, about.weights, ladder, ladder.fault, by_name)
+
+
+def summarise(tasks: Sequence[TaskResult], method: str) -> Summary:
+    entries = {task.name: task.methods[method] for task in tasks}
+    means = {name: entry.speed_up.value for name, entry in entries.items() if entry.speed_up}
+    worst = min(means, key=means.__getitem__, default=None)
+    timed = [[s / e.step_time_ratio for s in e.speed_ups] for e in entries.values() if e.step_time_ratio]
+    return Summary(
+        method=method,
+        label=METHODS[method].label,
+        speed_up=_estimate([entry.speed_ups for entry in entries.values()]),
+        test_speed_up=_estimate([entries[task.name].speed_ups for task in tasks if task.split == "test"]),
+        wall_clock_speed_up=_estimate(timed),
+        worst_task=worst,
+        worst_speed_up=None if worst is None else means[worst],
+        loss_ratio=_estimate([entries[task.name].loss_ratios for task in tasks if task.no_speed_up]),
+        tuning_runs=math.fsum(entry.tuning_runs for entry in entries.values()) / len(entries),
+        runs=sum(len(entry.runs) for entry in entries.values()),
+        clipped=sum(run.clipped for entry in entries.values() for run in entry.runs),
+        diverged=sum(entry.diverged for entry in entries.values()),
+    )
+
+
+def compare(tasks: Sequence[TaskResult]) -> list[Comparison]:
+    comparisons = []
+    for method, over in COMPARISONS:
+        if method in tasks[0].methods and over in tasks[0].methods:
+            pairs = [zip(task.methods[method].speed_ups, task.methods[over].speed_ups, strict=True) for task in tasks]
+            if ratio := _estimate([[first / second for first, second in seeds] for seeds in pairs]):
+                comparisons.append(Comparison(method, over, ratio))
+    return comparisons

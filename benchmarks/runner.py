@@ -1,0 +1,105 @@
+"""Hands runs to a pool of workers, each run once, and keeps what they return."""
+
+import asyncio
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from tqdm import tqdm
+
+from benchmarks import worker
+from benchmarks.cache import TaskCache
+from benchmarks.peers import PEERS
+from benchmarks.runs import TUNING_SEEDS, Outcome, Run
+
+T = TypeVar("T")
+
+
+def _start_worker() -> None:
+    torch.set_num_threads(1)
+    # Denormal numbers slow some runs severalfold, which would be charged to whichever optimiser met them.
+    torch.set_flush_denormal(True)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    threading.Thread(target=_follow_parent, daemon=True).start()
+
+
+def _follow_parent() -> None:
+    """A benchmark that is killed outright must leave no worker behind."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
+@contextmanager
+def worker_pool(workers: int) -> Iterator[Executor]:
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker)
+    try:
+        yield pool
+    except BrokenProcessPool as error:
+        raise OSError(
+            "A worker process died, perhaps for want of memory. Finished runs are cached: try fewer --workers."
+        ) from error
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+class Runner:
+    """The plans of all tasks and methods await their runs here, so that every worker stays busy."""
+
+    def __init__(self, pool: Executor, folder: Path, shipped: Path | None, progress: tqdm) -> None:
+        self._pool, self._folder, self._shipped, self._progress = pool, folder, shipped, progress
+        self._started: dict[tuple[str, str], asyncio.Future[Outcome]] = {}
+        self._timings: dict[tuple[str, str], asyncio.Future[float]] = {}
+        self._seconds: dict[tuple[str, str], float] = {}
+        self.caches: dict[str, TaskCache] = {}
+
+    async def _call(self, function: Callable[..., T], *arguments: Any) -> T:
+        self._progress.total += 1
+        result = await asyncio.wrap_future(self._pool.submit(function, *arguments))
+        self._progress.update()
+        return result
+
+    async def open(self, task: str) -> worker.Description:
+        description = await self._call(worker.describe, task)
+        self.caches[task] = TaskCache(description.fingerprint, self._folder, self._shipped)
+        return description
+
+    async def _make(self, run: Run) -> Outcome:
+        if (cached := self.caches[run.task].get(run.key)) is not None:
+            return Outcome(**cached)
+        outcome, seconds = await self._call(worker.execute, run)
+        if seconds is not None:
+            self._seconds[run.task, run.key] = seconds
+        if run.seed in TUNING_SEEDS:
+            outcome = Outcome(outcome.loss)
+        self.caches[run.task].put(run.key, {name: value for name, value in asdict(outcome).items() if value != []})
+        return outcome
+
+    async def outcomes(self, run: Run, seeds: Sequence[int]) -> list[Outcome]:
+        runs = [replace(run, seed=seed) for seed in seeds]
+        for each in runs:
+            if (each.task, each.key) not in self._started:
+                self._started[each.task, each.key] = asyncio.ensure_future(self._make(each))
+        return await asyncio.gather(*(self._started[each.task, each.key] for each in runs))
+
+    async def step_seconds(self, run: Run, seeds: Sequence[int]) -> float:
+        """The time of a whole step, measured by this runner and never cached."""
+        if run.kind in PEERS:
+            # A peer's step costs the same at any setting, and all through a run.
+            if (run.task, run.kind) not in self._timings:
+                self._timings[run.task, run.kind] = asyncio.ensure_future(self._call(worker.step_seconds, run))
+            return await self._timings[run.task, run.kind]
+        keys = [(run.task, replace(run, seed=seed).key) for seed in seeds]
+        if fresh := [self._seconds[key] for key in keys if key in self._seconds]:
+            return sum(fresh) / len(fresh)
+        return await self._call(worker.step_seconds, replace(run, seed=seeds[0]))

@@ -1,0 +1,149 @@
+"""Runs that an agent steers: `LHOpt` in a plain loop, and hand-made agents in the environment."""
+
+import hashlib
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from agents.rollout import play
+from benchmarks.runs import Outcome, Run
+from benchmarks.training import curve, finite_or_none, rounded
+from lhopt_env import InvalidGradientError, LHOpt
+from lhopt_env.optim.prefixes import parse_action
+from lhopt_env.optim.settings import PolicySettings
+from lhopt_env.tasks.job import Job
+from lhopt_env.tasks.task import Task
+
+
+@cache
+def source_hash(*patterns: str) -> str:
+    """Of the installed files that match. In a run's key, it keeps a cached run from outliving the code that made it."""
+    files = (file for pattern in patterns for file in sorted(Path(__file__).parents[1].glob(pattern)))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
+
+
+class Replay:
+    """Makes given moves, `[decisions, actions]`, whatever it observes."""
+
+    def __init__(self, settings: dict[str, Any], moves: np.ndarray) -> None:
+        self.settings, self._moves, self._made = settings, moves, 0
+        self.digest = hashlib.sha256(repr(settings).encode() + moves.tobytes()).hexdigest()[:24]
+
+    def act(self, observation: np.ndarray) -> np.ndarray:
+        self._made += 1
+        return self._moves[self._made - 1] if self._made <= len(self._moves) else np.zeros(self._moves.shape[1])
+
+
+def average_moves(outcomes: Sequence[Outcome], progress: Sequence[float], actions: int) -> np.ndarray:
+    """`[decisions, actions]`: the moves, made at `progress`, that follow the mean of the runs' log multipliers."""
+    total = np.zeros((len(progress), actions))
+    for outcome in outcomes:
+        if outcome.decisions:
+            made_at = [decision["progress"] for decision in outcome.decisions]
+            sums = np.cumsum([decision["moves"] for decision in outcome.decisions], axis=0)
+            total += np.stack([np.interp(progress, made_at, column, left=0) for column in sums.T], axis=1)
+    return np.diff(total / len(outcomes), axis=0, prepend=0)
+
+
+@dataclass(frozen=True)
+class FixedAccumulation:
+    """A policy whose moves of the accumulation are dropped."""
+
+    policy: Any
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.policy.settings
+
+    @property
+    def digest(self) -> str:
+        return f"{self.policy.digest}, fixed accumulation"
+
+    def act(self, observation: np.ndarray) -> np.ndarray:
+        free = [parse_action(name).prefix.name != "gradient-accumulation" for name in action_names(self.policy)]
+        return self.policy.act(observation) * np.array(free)
+
+
+def action_names(policy: Any) -> tuple[str, ...]:
+    return PolicySettings(**policy.settings).actions
+
+
+class _WithLoss(nn.Module):
+    def __init__(self, model: nn.Module, task: Task) -> None:
+        super().__init__()
+        self.model, self.task = model, task
+
+    def forward(self, batch: Any) -> Tensor:
+        return self.task.loss(self.model, batch)
+
+
+def in_unit(task: Task, scale: float) -> Task:
+    """The same task, with every weight stored `scale` times as large as the model uses it."""
+
+    def model() -> nn.Module:
+        built = task.model()
+        with torch.no_grad():
+            for weight in built.parameters():
+                weight.mul_(scale)
+        return built
+
+    def loss(built: nn.Module, batch: Any) -> Tensor:
+        used = {f"model.{name}": weight / scale for name, weight in built.named_parameters()}
+        return torch.func.functional_call(_WithLoss(built, task), used, (batch,))
+
+    return replace(task, model=model, loss=loss)
+
+
+def _decision(progress: float, hyperparameters: dict[str, float], **more: Any) -> dict[str, Any]:
+    values = {name: rounded(value) for name, value in hyperparameters.items()}
+    return {"progress": rounded(progress), "hyperparameters": values, **more}
+
+
+def train_lhopt(task: Task, run: Run) -> tuple[Outcome, float]:
+    """The outcome, and the seconds that a step took."""
+    settings = run.settings
+    if "weight_scale" in settings:
+        task = in_unit(task, settings["weight_scale"])
+    job = Job(replace(task, fault_rate=settings.get("fault_rate", task.fault_rate)), run.seed)
+    keywords = {name: settings[name] for name in ("lr", "update_cost", "accumulation") if name in settings}
+    optimizer = LHOpt(job.model, task.steps, policy=run.policy, **settings.get("unsteered", {}), **keywords)
+    losses, diverged, start = [], False, time.perf_counter()
+    with job.randomness:
+        while not (optimizer.finished or diverged):
+            loss = job.loss(job.next_batch())
+            loss.backward()
+            losses.append(loss.item())
+            try:
+                optimizer.step(loss=loss if settings.get("pass_loss", True) else None)
+            except InvalidGradientError:
+                diverged = True
+            optimizer.zero_grad()
+    seconds = (time.perf_counter() - start) / len(losses)
+    decisions = [
+        _decision(made["progress"], made["hyperparameters"], moves=[rounded(move) for move in made["moves"]])
+        for made in optimizer.history
+    ]
+    if diverged:
+        return Outcome(None, curve(losses, len(losses) / task.steps), decisions), seconds
+    return Outcome(finite_or_none(job.validate()), curve(losses), decisions), seconds
+
+
+def play_agent(task: Task, run: Run) -> tuple[Outcome, float]:
+    """The outcome, and the seconds that a step took."""
+    start = time.perf_counter()
+    episode = play(task, run.settings["agent"], run.seed)
+    seconds = (time.perf_counter() - start) / episode.infos[-1]["steps"]
+    points = [[rounded(info["steps"] / task.steps), rounded(info["loss"])] for info in episode.infos]
+    # An info reports the window that has just ended, whose values were decided at the end of the one before.
+    decisions = [
+        _decision(start["steps"] / task.steps, end["hyperparameters"]) for start, end in pairwise(episode.infos)
+    ]
+    return Outcome(None if episode.diverged else finite_or_none(episode.validation_loss), points, decisions), seconds

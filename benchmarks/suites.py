@@ -1,0 +1,42 @@
+"""Which tasks a benchmark runs, and how thoroughly."""
+
+from dataclasses import dataclass
+
+from benchmarks.measure import BUDGETS
+from benchmarks.runs import SCORING_SEEDS, TUNING_SEEDS
+from lhopt_env.tasks.suites import DEVELOPMENT, FAR, TEST
+
+
+@dataclass(frozen=True)
+class Suite:
+    """Tasks, and the protocol for them.
+
+    Attributes:
+        methods: What is run unless others are asked for.
+        start: The rate at which AdamW's grid at 1x begins, unless the task names one.
+    """
+
+    tasks: tuple[str, ...]
+    methods: tuple[str, ...] = ("policy", "peers")
+    budgets: tuple[float, ...] = BUDGETS
+    tuning_seeds: tuple[int, ...] = TUNING_SEEDS
+    scoring_seeds: tuple[int, ...] = SCORING_SEEDS
+    start: float = 8e-3
+
+
+SUITES = {
+    "smoke": Suite(("digits-conv", "docs-gru"), ("policy", "adamw-1e-3", "adamw", "muon")),
+    "standard": Suite((*DEVELOPMENT, *TEST)),
+    # AdamW is scored on the one seed that it was tuned on, which favours it.
+    "far": Suite(tuple(FAR), ("policy", "adamw"), (1.0,), SCORING_SEEDS[:1], SCORING_SEEDS[:1], start=1e-3),
+}
+# For a user's own task. The peers that it leaves out need extra packages, and would double the time.
+OWN = Suite((), ("policy", "adamw-1e-3", "adamw", "muon"))
+
+
+def suite_of(task: str) -> Suite:
+    return next((suite for suite in SUITES.values() if task in suite.tasks), OWN)
+
+
+def split_of(task: str) -> str:
+    return "test" if task in TEST else "development"

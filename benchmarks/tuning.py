@@ -1,0 +1,95 @@
+"""Choosing a peer's settings: a grid that widens, and an Optuna search."""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from benchmarks.peers import optional
+from benchmarks.runner import Runner
+from benchmarks.runs import Outcome, Run
+
+BASE_RATE = 1e-3
+TRIALS = 12
+# Each is searched on a log scale. The betas are searched as 1 - beta.
+SEARCH_SPACE = {
+    "lr": (1e-4, 1e-1),
+    "beta1": (0.02, 0.5),
+    "beta2": (1e-3, 0.1),
+    "decay": (1e-3, 0.3),
+    "warmup": (0.01, 0.4),
+}
+
+
+def rate(index: int) -> float:
+    return BASE_RATE * 2.0**index
+
+
+def nearest_index(lr: float) -> int:
+    return round(math.log2(lr / BASE_RATE))
+
+
+def mean_loss(outcomes: Sequence[Outcome]) -> float:
+    """Infinite if any run diverged."""
+    return sum(math.inf if outcome.loss is None else outcome.loss for outcome in outcomes) / len(outcomes)
+
+
+async def widen(
+    cost: Callable[[int], Awaitable[float]], start: int, lowest: int = -20, highest: int = 20
+) -> tuple[int, dict[int, float]]:
+    """The best point of a grid that grows from `start` until its best lies inside, and the cost of each point tried.
+
+    A tie goes to the point nearest the start, so that a flat cost ends the search. While all diverge it moves down.
+    """
+    costs: dict[int, float] = {}
+    best = start = min(max(start, lowest), highest)
+    while wanted := [i for i in (best - 1, best, best + 1) if i not in costs and lowest <= i <= highest]:
+        costs |= zip(wanted, await asyncio.gather(*map(cost, wanted)), strict=True)
+        best = min(costs, key=lambda index: (costs[index], abs(index - start)))
+        if costs[best] == math.inf:
+            best = min(costs)
+    return best, dict(sorted(costs.items()))
+
+
+def at_rate(run: Run, index: int) -> Run:
+    return replace(run, settings={**run.settings, "lr": rate(index)})
+
+
+async def tune_rate(runner: Runner, run: Run, start: float, seeds: Sequence[int]) -> tuple[Run, int]:
+    """`run` at its best rate, and the runs that finding it took."""
+
+    async def cost(index: int) -> float:
+        return mean_loss(await runner.outcomes(at_rate(run, index), seeds))
+
+    best, costs = await widen(cost, nearest_index(start))
+    return at_rate(run, best), len(costs) * len(seeds)
+
+
+async def search(runner: Runner, run: Run, seeds: Sequence[int]) -> tuple[Run, int]:
+    """`run` with the best of Optuna's trials, the first of which is `run` itself, and the runs that they took."""
+    # The winner is cached too, since another version of Optuna would draw other trials.
+    cache, key = runner.caches[run.task], f"search of {TRIALS} in {SEARCH_SPACE} on {list(seeds)} from {run.key}"
+    if cache.get(key) is None:
+        cache.put(key, await _best_trial(runner, run, seeds))
+    return replace(run, settings=cache.get(key)), TRIALS * len(seeds)
+
+
+def _flip(name: str, value: float) -> float:
+    return 1 - value if name.startswith("beta") else value
+
+
+async def _best_trial(runner: Runner, run: Run, seeds: Sequence[int]) -> dict[str, Any]:
+    optuna = optional("optuna")
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    # The sampler's default of ten random trials would leave it two to learn from them.
+    study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=0, n_startup_trials=5))
+    first = {name: min(max(_flip(name, run.settings[name]), low), high) for name, (low, high) in SEARCH_SPACE.items()}
+    study.enqueue_trial(first)
+    tried = []
+    for _ in range(TRIALS):
+        trial = study.ask()
+        drawn = {name: trial.suggest_float(name, *bounds, log=True) for name, bounds in SEARCH_SPACE.items()}
+        tried.append(run.settings | {name: float(f"{_flip(name, value):.4g}") for name, value in drawn.items()})
+        study.tell(trial, mean_loss(await runner.outcomes(replace(run, settings=tried[-1]), seeds)))
+    return tried[study.best_trial.number]

@@ -1,0 +1,85 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from benchmarks import worker
+from benchmarks.command import BenchSettings, run_benchmark
+from lhopt_env import Policy
+from lhopt_env.optim.prefixes import parse_action
+from lhopt_env.optim.settings import OptimSettings, PolicySettings
+from lhopt_env.optim.watcher import observation_layout
+
+TASKS = """
+import dataclasses
+
+import torch
+from torch import nn
+
+from lhopt_env import Task
+from lhopt_env.tasks.examples import Examples, held_out
+
+generator = torch.Generator().manual_seed(0)
+x = torch.randn(1024, 12, generator=generator) * torch.logspace(0, -1.5, 12)
+y = x @ torch.randn(12, 1, generator=generator) + 0.02 * torch.randn(1024, 1, generator=generator)
+
+regression = Task(
+    lambda: nn.Linear(12, 1, bias=False),
+    lambda model, batch: (model(batch[0]) - batch[1]).square().mean(),
+    Examples((x[:768], y[:768]), 8),
+    held_out(x[768:], y[768:]),
+    steps=24,
+)
+overfits = dataclasses.replace(
+    regression, train=Examples((x[:12], torch.randn(12, 1, generator=generator)), 12), steps=8
+)
+negative = dataclasses.replace(
+    regression, loss=lambda model, batch: regression.loss(model, batch) - 50, validation=None, steps=8
+)
+"""
+
+
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("LHOPT_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def task_file(tmp_path):
+    path = tmp_path / "mine.py"
+    path.write_text(TASKS)
+    return path
+
+
+@pytest.fixture
+def policy_file(tmp_path):
+    """An untrained policy, whose moves depend on what it observes."""
+    settings = PolicySettings(rule="adamw", decisions=6)
+    seen = len(observation_layout(OptimSettings(**settings.model_dump())).names)
+    moves = sum(len(parse_action(name).log_factors) for name in settings.actions)
+    weight = np.random.default_rng(0).normal(0, 0.1, (moves, seen))
+    weights = {"centre": np.zeros(seen), "spread": np.ones(seen), "0.weight": weight, "0.bias": np.zeros(moves)}
+    Policy(settings, weights).save(tmp_path / "policy.safetensors")
+    return tmp_path / "policy.safetensors"
+
+
+@pytest.fixture
+def executed(monkeypatch):
+    """Every run that is really trained."""
+    runs, execute = [], worker.execute
+    monkeypatch.setattr(worker, "execute", lambda run: runs.append(run) or execute(run))
+    return runs
+
+
+@pytest.fixture
+def judge(tmp_path, task_file):
+    """Runs a benchmark in this process, on tasks of `task_file`."""
+
+    def run(*tasks, **settings):
+        worker.load_task.cache_clear()
+        named = tuple(task if "-" in task else f"{task_file}:{task}" for task in tasks)
+        defaults = {"out": tmp_path / "out", "task": named, "overwrite": True, "wall_clock": False}
+        with ThreadPoolExecutor(1) as pool:
+            return run_benchmark(BenchSettings.parse(**defaults | settings), pool)
+
+    return run

@@ -1,0 +1,138 @@
+import html
+import json
+import math
+import re
+from dataclasses import replace
+
+import pytest
+
+from benchmarks import worker
+from benchmarks.command import BenchSettings, bench
+from benchmarks.methods import METHODS
+from benchmarks.report import render
+from benchmarks.runs import SCORING_SEEDS, Outcome
+from benchmarks.tables import as_markdown
+
+
+def test_every_method_on_a_users_task(judge, policy_file, executed, tmp_path, monkeypatch):
+    monkeypatch.setattr(worker, "TIMING_SECONDS", 0.01)
+    results = judge("regression", policy=str(policy_file), methods=("all",), wall_clock=True)
+    (task,) = results.tasks
+    summary = {row.method: row for row in results.summary}
+    assert list(summary) == list(METHODS)
+    assert len({run.key for run in executed}) == len(executed)
+
+    # Settings are chosen without the scoring seeds, and each tuning run that is reported was really made.
+    muon = [run for run in executed if run.kind == "muon"]
+    assert summary["muon"].tuning_runs == sum(run.seed not in SCORING_SEEDS for run in muon)
+    rates = sorted({run.settings["lr"] for run in muon})
+    assert {run.settings["lr"] for run in muon if run.seed in SCORING_SEEDS} <= set(rates[1:-1])
+    assert (summary["optuna"].tuning_runs, summary["policy"].tuning_runs) == (24, 0)
+
+    for name, expected in (("adamw", 1), ("adamw-fresh", 1), ("adamw-twice", 2)):
+        assert summary[name].speed_up.low < expected < summary[name].speed_up.high
+    assert summary["adamw-1e-3"].speed_up.value < 0.5
+
+    policy, adamw = task.methods["policy"], task.methods["adamw"]
+    in_time = summary["policy"].speed_up.value * adamw.step_seconds / policy.step_seconds
+    assert summary["policy"].wall_clock_speed_up.value == pytest.approx(in_time)
+    assert len(results.comparisons) == 11
+    for comparison in results.comparisons:
+        ratio = summary[comparison.method].speed_up.value / summary[comparison.over].speed_up.value
+        assert comparison.ratio.value == pytest.approx(ratio)
+
+    written = json.loads((tmp_path / "out/results.json").read_text(), parse_constant=pytest.fail)
+    assert written["format"] == 1
+    assert {"torch", "python"} <= set(written["made_with"]["versions"])
+    assert written["tasks"][0]["methods"]["policy"]["runs"][0]["outcome"]["loss"] == policy.runs[0].outcome.loss
+    page = (tmp_path / "out/report.html").read_text()
+    assert "gradient-accumulation" in page
+    assert not re.search(r'(src|href)="[^#]', page)
+
+
+def test_a_diverged_run_scores_an_eighth_and_is_never_dropped(judge, monkeypatch):
+    execute = worker.execute
+    monkeypatch.setattr(worker, "execute", lambda run: (Outcome(None), None) if run.seed == 6 else execute(run))
+    results = judge("regression", "overfits", methods=("adamw-fresh",))
+    (row,), (first, second, third) = results.summary, results.tasks[0].methods["adamw-fresh"].speed_ups
+    assert second == 1 / 8
+    assert row.speed_up.value == pytest.approx((first * third / 8) ** (1 / 3))
+    assert (row.diverged, row.runs, row.loss_ratio.value) == (2, 6, math.inf)
+    assert "A ! marks a run that diverged" in as_markdown(results)
+
+
+def test_a_task_that_overfits_gets_a_loss_ratio_and_no_speed_up(judge):
+    results = judge("overfits", methods=("adamw", "adamw-1e-3"))
+    untuned, tuned = (sum(run.outcome.loss for run in entry.runs) for entry in results.tasks[0].methods.values())
+    assert [row.speed_up for row in results.summary] == [None, None]
+    assert results.summary[0].loss_ratio.value == pytest.approx(untuned / tuned, rel=0.05)
+    assert "stops falling" in as_markdown(results)
+
+
+def test_a_negative_loss_without_validation_is_judged_on_training_batches(judge):
+    results = judge("negative", methods=("adamw",))
+    assert -50 < results.tasks[0].ladder.losses[-1] < results.tasks[0].ladder.losses[0] < 0
+    assert results.tasks[0].methods["adamw"].loss_ratio is None
+
+
+def test_an_interrupted_benchmark_resumes_and_an_edited_task_starts_again(judge, executed, task_file, monkeypatch):
+    execute = worker.execute
+
+    def fail_after_ten(run):
+        if len(executed) == 10:
+            raise OSError("interrupted")
+        return execute(run)
+
+    monkeypatch.setattr(worker, "execute", fail_after_ten)
+    with pytest.raises(OSError, match="interrupted"):
+        judge("overfits", methods=("adamw",))
+    monkeypatch.setattr(worker, "execute", execute)
+    judge("overfits", methods=("adamw",))
+    made = len(executed)
+    assert len({run.key for run in executed}) == made
+    task_file.write_text(task_file.read_text() + "# Any edit may matter, even one that the first steps do not show.\n")
+    judge("overfits", methods=("adamw",))
+    assert len(executed) == 2 * made
+
+
+def test_a_tasks_name_stays_text(judge):
+    name = "<script>alert(1)</script> | $\\x$"
+    results = judge("overfits", methods=("adamw",))
+    results = replace(results, title=name, tasks=[replace(results.tasks[0], name=name)])
+    page = render(results)
+    assert "<script>" not in page
+    assert html.escape(name) in page
+    assert r"\<script\>alert(1)\</script\> \|" in as_markdown(results)
+
+
+@pytest.mark.parametrize(
+    ("tasks", "settings", "message"),
+    [
+        (["regression"], {"methods": ("moun",)}, "Did you mean 'muon'"),
+        (["regression"], {"suite": "smoke"}, "either --suite or --task"),
+        (["regression"], {"split": "test"}, "test split"),
+        (["regression"], {"seeds": 4}, "seeds"),
+        (["regression"], {"store": "anywhere"}, "built-in"),
+        (["regression"], {"policy": "missing.safetensors"}, "missing.safetensors"),
+        (["fashion-mpl"], {"methods": ("adamw",)}, "Did you mean 'fashion-mlp'"),
+    ],
+)
+def test_bad_input_is_named_before_any_run(judge, executed, tasks, settings, message):
+    with pytest.raises((ValueError, OSError), match=message):
+        judge(*tasks, **settings)
+    assert executed == []
+
+
+def test_results_are_not_overwritten_unasked(judge, tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/results.json").write_text("mine")
+    with pytest.raises(FileExistsError, match="--overwrite"):
+        judge("regression", methods=("adamw",), overwrite=False)
+    assert (tmp_path / "out/results.json").read_text() == "mine"
+
+
+def test_a_worker_process_judges_a_policy_and_the_table_is_printed(task_file, policy_file, tmp_path, capsys):
+    named = {"task": (f"{task_file}:overfits",), "policy": str(policy_file), "methods": ("policy",)}
+    bench(BenchSettings(out=tmp_path / "out", workers=1, wall_clock=False, **named))
+    ratio = json.loads((tmp_path / "out/results.json").read_text())["summary"][0]["loss_ratio"]["value"]
+    assert re.search(rf"\| Policy .*{ratio:.3f}", capsys.readouterr().out)

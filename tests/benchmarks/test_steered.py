@@ -1,0 +1,54 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks.runs import Outcome, Run
+from benchmarks.steered import FixedAccumulation, Replay, average_moves, in_unit, train_lhopt
+from lhopt_env import Policy
+from lhopt_env.tasks.job import Job
+from lhopt_env.tasks.registry import find_task
+
+
+def train(policy, **settings):
+    task = replace(find_task("digits-mlp"), steps=60)
+    return train_lhopt(task, Run("digits-mlp", "lhopt", settings, policy=policy))[0]
+
+
+@pytest.mark.parametrize("name", ["digits-conv", "docs-gru"])
+def test_another_unit_changes_the_stored_weights_and_not_the_function(name):
+    plain, scaled = Job(find_task(name), 0), Job(in_unit(find_task(name), 64.0), 0)
+    for job in (plain, scaled):
+        job.loss(job.next_batch()).backward()
+    assert scaled.validate() == pytest.approx(plain.validate(), rel=1e-6)
+    for weight, stored in zip(plain.model.parameters(), scaled.model.parameters(), strict=True):
+        torch.testing.assert_close(stored, 64 * weight)
+        torch.testing.assert_close(64 * stored.grad, weight.grad)
+
+
+def test_the_average_schedule_is_the_mean_of_log_multipliers_at_equal_progress():
+    def made(*pairs):
+        return Outcome(1.0, decisions=[{"progress": progress, "moves": [move]} for progress, move in pairs])
+
+    moves = average_moves([made((0.2, 1.0), (0.6, 1.0)), made((0.2, 0.0), (0.4, -1.0), (0.6, -1.0))], [0.2, 0.6], 1)
+    assert moves.tolist() == [[0.5], [-0.5]]
+
+
+def test_a_run_replayed_blind_from_its_own_moves_ends_where_it_did(policy_file):
+    policy = Policy.load(policy_file)
+    seeing = train(policy)
+    moves = average_moves([seeing], [made["progress"] for made in seeing.decisions], len(policy.action_names))
+    assert np.abs(moves).max() > 0.01
+    assert train(Replay(policy.settings, moves)).loss == pytest.approx(seeing.loss, rel=1e-3)
+
+
+def test_a_fixed_accumulation_stays_while_the_rate_moves(policy_file):
+    rising = Replay(Policy.load(policy_file).settings, np.full((6, 3), 0.5))
+    decisions = train(FixedAccumulation(rising), accumulation=2, update_cost=4.0).decisions
+    assert {made["hyperparameters"]["gradient-accumulation"] for made in decisions} == {2}
+    assert decisions[-1]["hyperparameters"]["lr"] > 2 * decisions[0]["hyperparameters"]["lr"]
+
+
+def test_invalid_gradients_end_the_run_as_diverged(policy_file):
+    assert train(Policy.load(policy_file), fault_rate=1.0).loss is None

@@ -1,0 +1,121 @@
+import gzip
+import hashlib
+import math
+
+import pytest
+import torch
+
+from lhopt_env.tasks.job import Job
+from lhopt_env.tasks.suites import DEVELOPMENT, SUITE_TASKS, TEST, data, networks
+from lhopt_env.tasks.suites.sources import Source
+
+
+@pytest.fixture(autouse=True)
+def private_folders(tmp_path, monkeypatch):
+    monkeypatch.setenv("LHOPT_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def suite_task(monkeypatch):
+    """Builds a task from data that is on this machine. A test never downloads it."""
+    monkeypatch.setattr("urllib.request.urlopen", lambda url, **_: pytest.skip(f"{url} is not installed"))
+
+    def build(name):
+        try:
+            return SUITE_TASKS[name]()
+        except FileNotFoundError as error:
+            pytest.skip(str(error))
+
+    return build
+
+
+def source(tmp_path, content=b"pixels", published=b"pixels"):
+    (tmp_path / "published.gz").write_bytes(gzip.compress(published))
+    url = (tmp_path / "published.gz").as_uri()
+    return Source(str(tmp_path / "system/set.gz"), "some-package", url, hashlib.sha256(content).hexdigest())
+
+
+def test_a_download_is_checked_and_kept(tmp_path):
+    wanted = source(tmp_path)
+    assert wanted.read() == b"pixels"
+    (tmp_path / "published.gz").unlink()
+    assert wanted.read() == b"pixels"
+
+
+def test_a_wrong_download_is_refused_and_not_kept(tmp_path):
+    with pytest.raises(ValueError, match="checksum"):
+        source(tmp_path, published=b"other").read()
+    assert not (tmp_path / "cache").exists()
+
+
+def test_the_named_folder_comes_first_and_missing_data_says_what_to_do(tmp_path, monkeypatch):
+    wanted = Source(str(tmp_path / "system/words"), "some-package")
+    with pytest.raises(FileNotFoundError, match=r"apt install some-package.*LHOPT_DATA"):
+        wanted.read()
+    for folder in ("system", "named/deep"):
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "words").write_text(folder)
+    assert wanted.read() == b"system"
+    monkeypatch.setenv("LHOPT_DATA", str(tmp_path / "named"))
+    assert wanted.read() == b"named/deep"
+    monkeypatch.setenv("LHOPT_DATA", str(tmp_path / "nowhere"))
+    with pytest.raises(NotADirectoryError, match="LHOPT_DATA"):
+        wanted.read()
+
+
+def test_a_third_of_the_standard_suite_is_the_test_split():
+    assert (len(DEVELOPMENT), len(TEST)) == (8, 4)
+    assert all(builder.__doc__ for builder in SUITE_TASKS.values())
+
+
+@pytest.mark.parametrize("name", [*DEVELOPMENT, *TEST])
+def test_a_few_steps_lower_the_validation_loss(name, suite_task):
+    job = Job(suite_task(name), 0)
+    optimizer, first = torch.optim.Adam(job.model.parameters(), 1e-3), job.validate()
+    with job.randomness:
+        for _ in range(9):
+            job.loss(job.next_batch()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert job.task.name == name
+    assert job.validate() < first < math.inf
+
+
+def test_passages_hold_out_tokens_that_training_never_sees():
+    train, validation = data.passages(torch.arange(1000), length=8, held=10)
+    assert validation.shape == (10, 9)
+    assert sorted(torch.cat([train, validation]).flatten().tolist()) == list(range(999))
+
+
+def test_each_token_passes_through_its_own_expert():
+    torch.manual_seed(0)
+    layer, x = networks.Experts(6, 5, 3), torch.randn(2, 7, 6)
+    chances = layer.router(x).softmax(-1).flatten(0, 1)
+    expected = [p.max() * layer.experts[p.argmax()](token) for token, p in zip(x.flatten(0, 1), chances, strict=True)]
+    shares = torch.eye(3)[chances.argmax(1)].mean(0)
+    mixed, imbalance = layer(x)
+    torch.testing.assert_close(mixed.flatten(0, 1), torch.stack(expected))
+    torch.testing.assert_close(imbalance, 3 * shares @ chances.mean(0))
+
+
+def test_the_shared_trunk_cannot_see_later_tokens():
+    trunk, tokens = networks.CausalConvolutions(5, 4, depth=3), torch.zeros(2, 12, dtype=torch.long)
+    tokens[1, 8] = 1
+    same, changed = trunk(tokens)
+    assert torch.isclose(same, changed, atol=1e-6).all(1).tolist() == [True] * 8 + [False] * 4
+
+
+def test_the_multi_task_job_trains_one_head_at_a_time(suite_task):
+    job = Job(suite_task("text-multitask"), 0)
+    for name in ["glosses", "fortunes", "foldoc"] * 2:
+        job.model.zero_grad()
+        job.loss(job.next_batch()).backward()
+        assert [task for task, head in job.model.heads.items() if head.weight.grad is not None] == [name]
+
+
+def test_images_are_shifted_by_a_pixel_at_most_and_only_in_training():
+    torch.manual_seed(0)
+    images, shift = torch.zeros(200, 1, 5, 5), networks.RandomShift()
+    images[:, :, 2, 2] = 1
+    assert set(shift(images).flatten(1).argmax(1).tolist()) == {6, 7, 8, 11, 12, 13, 16, 17, 18}
+    assert shift.eval()(images) is images
