@@ -34,6 +34,8 @@ def describe(error: ValidationError) -> str:
     for problem in error.errors():
         if problem["type"] == "value_error":
             problems.append(str(problem["ctx"]["error"]))
+        elif problem["type"] == "missing":
+            problems.append(f"The setting {problem['loc'][0]!r} is required.")
         else:
             where = ".".join(map(str, problem["loc"]))
             problems.append(f"Setting {where!r} cannot be {problem['input']!r:.80}: {problem['msg']}.")

@@ -5,7 +5,7 @@ g is the gradient before clipping and p the one before it. m is the bias-correct
 both from before g entered them. w is the weights.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -26,10 +26,11 @@ class Sums(NamedTuple):
     gu: np.ndarray
     ww: np.ndarray
     gw: np.ndarray
+    g_second: np.ndarray
+    """`gg` in the loss's own unit."""
     # These cost a pass each, and are zero unless a tracker needs them.
     u_abs: np.ndarray
     varying: np.ndarray
-    g_second: np.ndarray
     g_sixth: np.ndarray
 
 
@@ -37,28 +38,44 @@ class Sums(NamedTuple):
 _DEGREES = np.array([{"gg": 2, "pp": 2, "gp": 2, "mm": 2, "gm": 2, "gu": 1, "gw": 1}.get(f, 0) for f in Sums._fields])
 
 
-def dot(a: Tensor, b: Tensor) -> Tensor:
-    """`[members, weights]` twice, to `[members]`."""
-    if len(a) == 1:
-        # Needs no temporary of the tensor's size.
-        return torch.dot(a[0], b[0])[None]
-    return torch.linalg.vecdot(a, b)
+_ORDER = "gpmuw"
+_PAIRS = [(_ORDER.index(name[0]), _ORDER.index(name[1])) for name in Sums._fields[1:10]]
+_IN_GRAM = torch.tensor([len(_ORDER) * a + b for a, b in _PAIRS])
+_OPTIONAL = ("u_abs", "varying", "g_sixth")
+# Below this many weights a call costs more than a pass over memory.
+_SMALL = 2**12
 
 
 def measure(
     g: Tensor, p: Tensor, m: Tensor, u: Tensor, w: Tensor, needs: Collection[str] = (), variance_threshold: float = 0.0
 ) -> Tensor:
-    """The sums of one tensor at one step: five of `[members, weights]` to `[members, sums]`."""
-    pairs = ((g, g), (p, p), (g, p), (m, m), (g, m), (u, u), (g, u), (w, w), (g, w))
-    dots = [dot(a, b) for a, b in pairs]
-    zero = torch.zeros_like(dots[0])
-    optional = [
-        u.abs().sum(1) if "u_abs" in needs else zero,
-        ((g - p).square() > 2 * variance_threshold).sum(1) if "varying" in needs else zero,
-        dots[0],
-        g.double().pow(6).sum(1) if "g_sixth" in needs else zero,
-    ]
-    return torch.stack([zero + g.shape[1], *dots, *optional], dim=1)
+    """One tensor at one step: five of `[members, weights]` to a row per member, for `collect`."""
+    five = (g, p, m, u, w)
+    if g.shape[0] > 1:
+        row = torch.stack([torch.linalg.vecdot(five[a], five[b]) for a, b in _PAIRS], dim=1)
+    elif g.shape[1] <= _SMALL:
+        together = torch.cat(five)
+        row = (together @ together.T).view(1, -1).index_select(1, _IN_GRAM.to(g.device))
+    else:
+        # torch.dot needs no temporary of the tensor's size.
+        row = torch.stack([torch.dot(five[a][0], five[b][0]) for a, b in _PAIRS])[None]
+    optional = {
+        "u_abs": lambda: u.abs(),
+        "varying": lambda: (g - p).square() > 2 * variance_threshold,
+        "g_sixth": lambda: g.double().pow(6),
+    }
+    extra = [optional[name]().sum(1, keepdim=True).double() for name in _OPTIONAL if name in needs]
+    return torch.cat([row, *extra], dim=1) if extra else row
+
+
+def collect(rows: Sequence[Tensor], sizes: Sequence[int], needs: Collection[str] = ()) -> np.ndarray:
+    """The results of `measure` for several tensors, to `[members, tensors, sums]` in one transfer to the host."""
+    measured = torch.stack(list(rows), dim=1).cpu().numpy()
+    sums = np.zeros((*measured.shape[:2], len(Sums._fields)))
+    sums[..., 0] = sizes
+    sums[..., [*range(1, 10), *(Sums._fields.index(name) for name in _OPTIONAL if name in needs)]] = measured
+    sums[..., Sums._fields.index("g_second")] = measured[..., 0]
+    return sums
 
 
 def in_units_of(gradient_norm: np.ndarray, sums: np.ndarray) -> np.ndarray:

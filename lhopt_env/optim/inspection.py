@@ -59,7 +59,7 @@ def inspect(slots: Sequence[Slot], members: int, frozen: Sequence[Slot] = ()) ->
             precise = torch.promote_types(weights.dtype, torch.float32)
             ww[:, index] = torch.linalg.vector_norm(weights, dim=1, dtype=precise).double().square().cpu().numpy()
             # In a smaller matrix chance alone can look like training.
-            if min(slot.matrix) >= 2 and slot.size >= 256 and slot.role != "vector":
+            if slot.role != "vector" and min(slot.matrix) >= 2 and slot.size >= 256:
                 structures[:, index] = structure(weights.reshape(members, *slot.matrix))
     ww = np.nan_to_num(ww, nan=0, posinf=0)
     structures = np.nan_to_num(structures)

@@ -17,15 +17,20 @@ class Coefficients(NamedTuple):
 
     lr: Any
     weight_decay: Any
+    shrink: Any
+    """1 - lr weight_decay."""
     mix: Any
     """1 - beta."""
     mix_two: Any
-    correction: Any
-    """1 - the product of all betas so far. The usual `1 - beta ** step` is wrong once beta has moved."""
-    correction_two: Any
+    adam_gain: Any
+    """Both of Adam's bias corrections as one factor. They come from the products of all betas so far, since the usual
+    `1 - beta ** step` is wrong once a beta has moved."""
+    adam_rate: Any
+    """lr adam_gain."""
     eps: Any
-    gradient_rms: Any
-    """The running RMS of the whole gradient."""
+    """Epsilon, for the variance before its correction."""
+    sgd_gain: Any
+    """The momentum's bias correction, over the running RMS of the whole gradient."""
 
 
 class Stack(NamedTuple):
@@ -43,18 +48,17 @@ class Transform(Protocol):
     """The names of its state. Each has the weight's shape, and starts at zero."""
 
     def update(self, slot: Slot, gradient: Tensor, k: Coefficients, stack: Stack) -> None:
-        """Takes the gradient into the state, and moves the weight."""
+        """Takes the gradient into the state, and moves the weight. It may use the gradient as scratch space."""
 
     def direction(self, slot: Slot, k: Coefficients) -> Tensor:
         """u of the last update: the step before the rate and the weight decay."""
 
 
-def _descend(weight: Tensor, direction: Tensor, k: Coefficients) -> None:
-    weight.mul_(1 - k.lr * k.weight_decay)
-    if isinstance(k.lr, Tensor):
-        weight.addcmul_(direction, k.lr, value=-1)
+def _descend(weight: Tensor, direction: Tensor, rate: Any, shrink: Any) -> None:
+    if isinstance(rate, Tensor):
+        weight.mul_(shrink).addcmul_(direction, rate, value=-1)
     else:
-        weight.add_(direction, alpha=-k.lr)
+        weight.mul_(shrink).add_(direction, alpha=-rate)
 
 
 class Adam:
@@ -64,20 +68,21 @@ class Adam:
 
     def update(self, slot: Slot, gradient: Tensor, k: Coefficients, stack: Stack) -> None:
         slot.state["momentum"].lerp_(gradient, k.mix)
-        slot.state["variance"].lerp_(gradient * gradient, k.mix_two)
-        _descend(slot.weight, self.direction(slot, k), k)
+        slot.state["variance"].lerp_(gradient.square_(), k.mix_two)
+        _descend(slot.weight, self._quotient(slot, k, gradient), k.adam_rate, k.shrink)
 
     def direction(self, slot: Slot, k: Coefficients) -> Tensor:
-        root = k.correction_two**0.5
-        # On a CPU this is several times faster than sqrt.
-        size = slot.state["variance"].rsqrt().reciprocal_().add_(k.eps * root)
-        return torch.div(slot.state["momentum"], size, out=size).mul_(root / k.correction)
+        return self._quotient(slot, k, None).mul_(k.adam_gain)
+
+    @staticmethod
+    def _quotient(slot: Slot, k: Coefficients, out: Tensor | None) -> Tensor:
+        size = torch.sqrt(slot.state["variance"], out=out).add_(k.eps)
+        return torch.div(slot.state["momentum"], size, out=size)
 
     @staticmethod
     def update_fused(slots: Sequence[Slot], gradients: list[Tensor], k: Coefficients, scale: float) -> None:
         """`update` of `scale * gradient` for one member, in a single pass over memory."""
-        root, device = k.correction_two**0.5, gradients[0].device
-        lr = k.lr * root / k.correction
+        device = gradients[0].device
         # At so late a step the kernel's own corrections are 1, and ours go into the rate and epsilon.
         late = torch.full((), 1e9, dtype=torch.float32, device=device)
         torch._fused_adamw_(
@@ -87,11 +92,11 @@ class Adam:
             [slot.state["variance"] for slot in slots],
             [],
             [late] * len(slots),
-            lr=lr,
+            lr=k.adam_rate,
             beta1=1 - k.mix,
             beta2=1 - k.mix_two,
-            weight_decay=k.weight_decay * k.correction / root,
-            eps=k.eps * root,
+            weight_decay=k.weight_decay / k.adam_gain,
+            eps=k.eps,
             amsgrad=False,
             maximize=False,
             grad_scale=None if scale == 1 else torch.full((), 1 / scale, dtype=torch.float32, device=device),
@@ -105,10 +110,10 @@ class Sgd:
 
     def update(self, slot: Slot, gradient: Tensor, k: Coefficients, stack: Stack) -> None:
         slot.state["momentum"].lerp_(gradient, k.mix)
-        _descend(slot.weight, self.direction(slot, k), k)
+        _descend(slot.weight, self.direction(slot, k), k.lr, k.shrink)
 
     def direction(self, slot: Slot, k: Coefficients) -> Tensor:
-        return slot.state["momentum"] / (k.correction * k.gradient_rms)
+        return slot.state["momentum"] * k.sgd_gain
 
 
 class PlainSgd:
@@ -155,7 +160,7 @@ class Muon:
             kept.copy_(orthogonalise(ahead, stack.dtype).reshape(kept.shape)).mul_(gain)
         else:
             kept[stack.rows] = orthogonalise(ahead[stack.rows], stack.dtype).flatten(1).to(kept.dtype) * gain
-        _descend(slot.weight, kept, k)
+        _descend(slot.weight, kept, k.lr, k.shrink)
 
     def direction(self, slot: Slot, k: Coefficients) -> Tensor:
         return slot.state["direction"]

@@ -46,8 +46,8 @@ class PolicySettings(Settings):
     """The starting momentum, Adam's beta one."""
     adam_beta_two: float = Field(0.99, ge=0, lt=1)
     """The starting beta two."""
-    adam_eps: float = Field(1e-8, gt=0)
-    """The starting epsilon."""
+    adam_eps: float = Field(1e-4, gt=0)
+    """The starting epsilon. Less lets Adam blow the rounding errors of a zero gradient up into steps."""
     scale_free: bool = True
     """Measure epsilon and SGD's step in running gradient sizes, so that the unit of the loss does not matter."""
     relative_decay: float = Field(1e-3, ge=0)
@@ -58,6 +58,12 @@ class PolicySettings(Settings):
     """The starting limit for clipping."""
     protect_pretrained: bool = False
     """Put a ceiling on the rate when the starting weights look trained."""
+
+    @property
+    def module_scopes(self) -> set[str]:
+        """The scopes of actions and trackers that name a module, and so need a given model."""
+        scopes = {*self.scopes, *(parse_action(name).scope or "all" for name in self.actions)}
+        return scopes - {"all", *ROLES}
 
     @field_validator("rule")
     @classmethod

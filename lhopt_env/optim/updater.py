@@ -125,15 +125,17 @@ class Updater:
         book, values = self.book, self._hyper.values
         rms = self.running_norm[:, None] / self._root_size
         eps = values["adam-eps"] * rms if self._settings.scale_free else values["adam-eps"]
-        table = np.empty((len(Coefficients._fields) + 1, *lr.shape))
-        table[0], table[1], table[2], table[3] = lr, values["weight-decay"], mix, mix_two
         # Before a slot's first update its state is zero, and any divisor will do.
-        table[4], table[5] = np.maximum(book.correction, 1e-4), np.maximum(book.correction_two, 1e-8)
-        table[6], table[7], table[8] = np.maximum(eps, SMALLEST_EPS), rms, factors
+        correction, root = np.maximum(book.correction, 1e-4), np.sqrt(np.maximum(book.correction_two, 1e-8))
+        decay, gain = values["weight-decay"], root / correction
+        eps = np.maximum(eps * root, SMALLEST_EPS)
+        sgd_gain = 1 / np.maximum(correction * rms, SMALLEST_EPS)
+        table = np.array([lr, decay, 1 - lr * decay, mix, mix_two, gain, lr * gain, eps, sgd_gain, factors])
         if self._members == 1:
             return table[:, 0].T.tolist()
         columns = torch.from_numpy(np.ascontiguousarray(table.transpose(2, 0, 1))).to(self._slots[0].weight)
-        return [numbers.unbind() for numbers in columns[..., None]]
+        each = columns.view(-1, self._members, 1).unbind()
+        return [each[start : start + len(table)] for start in range(0, len(each), len(table))]
 
     def _clip_factors(self, norms: np.ndarray) -> np.ndarray:
         """`[members, slots]`. A scope may have a limit of its own, but the norm is always the whole gradient's."""

@@ -13,7 +13,7 @@ from lhopt_env.optim.slots import Slot, membership
 from lhopt_env.optim.updater import Gradients, Updater
 from observers.statistics import ratio
 from observers.summaries import FIELDS, KINDS, summarise
-from observers.sums import Sums, by_scope, in_units_of, measure
+from observers.sums import Sums, by_scope, collect, in_units_of, measure
 from observers.trackers import Observation, Snapshot
 
 _UU, _SIZE = Sums._fields.index("uu"), Sums._fields.index("size")
@@ -91,7 +91,7 @@ class Watcher:
                         tensors[kind][index] = tensor
         if not indices:
             return
-        sums = torch.stack(measured, dim=1).double().cpu().numpy()
+        sums = collect(measured, self._sizes[indices], self._needs)
         # Correcting the two sums spares a pass over the momentum.
         correction = np.maximum(self._updater.book.correction[:, indices], 1e-4)
         sums[..., Sums._fields.index("mm")] /= correction**2

@@ -17,7 +17,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from lhopt_env.runs.lowering import LOWERINGS
+from lhopt_env.optim.slots import model_slots
+from lhopt_env.runs.lowering import DECOMPOSITIONS, lower
+from lhopt_env.runs.streamlining import streamline
 from lhopt_env.tasks.job import compute_loss
 from lhopt_env.tasks.task import Task
 
@@ -46,20 +48,24 @@ class _NoEscape(TorchFunctionMode):
 class Pass(nn.Module):
     """One member's pass as a pure function of its flat weights, its other tensors and a batch."""
 
-    def __init__(self, task: Task, model: nn.Module, device: torch.device) -> None:
+    def __init__(self, task: Task, model: nn.Module, device: torch.device, join_vectors: bool) -> None:
         super().__init__()
         self.model, self._task, self._device = model, task, device
-        self._shapes = {name: p.shape for name, p in self.named_parameters() if p.requires_grad and p.numel()}
-        self._others = [
-            name for name, _ in (*self.named_parameters(), *self.named_buffers()) if name not in self._shapes
-        ]
+        slots = [slot for slot in model_slots(model) if slot.size and slot.trainable]
+        trained = {f"model.{slot.names[0]}" for slot in slots}
+        every = (*self.named_parameters(), *self.named_buffers())
+        self._others = [name for name, _ in every if name not in trained]
+        self.blocks = [[slot] for slot in slots]
+        """The slots that share each flat tensor of weights."""
+        vectors = [slot for slot in slots if slot.role == "vector"]
+        if join_vectors and vectors and any(slot.role == "hidden" for slot in slots):
+            self.blocks = [[slot] for slot in slots if slot.role != "vector"] + [vectors]
 
     def tensors(self) -> tuple[list[Tensor], list[Tensor]]:
         """The model's own flat weights and other tensors."""
         every = dict(self.named_parameters()) | dict(self.named_buffers())
-        return [every[name].detach().flatten() for name in self._shapes], [
-            every[name].detach() for name in self._others
-        ]
+        weights = [torch.cat([slot.weight.detach().flatten() for slot in block]) for block in self.blocks]
+        return weights, [every[name].detach() for name in self._others]
 
     def other_index(self, name: str) -> int:
         return self._others.index(f"model.{name}")
@@ -68,7 +74,10 @@ class Pass(nn.Module):
         return compute_loss(self._task, self.model, batch, self._device)
 
     def _loss(self, weights: Sequence[Tensor], others: Sequence[Tensor], batch: Any) -> tuple[Tensor, list[Tensor]]:
-        values = {name: flat.view(shape) for (name, shape), flat in zip(self._shapes.items(), weights, strict=True)}
+        values = {}
+        for block, flat in zip(self.blocks, weights, strict=True):
+            pieces = flat.split([slot.size for slot in block]) if len(block) > 1 else [flat]
+            values |= {f"model.{s.names[0]}": piece.view(s.shape) for s, piece in zip(block, pieces, strict=True)}
         values |= {name: other.clone() for name, other in zip(self._others, others, strict=True)}
         loss = torch.func.functional_call(self, values, (batch,))
         return loss, [values[name] for name in self._others]
@@ -79,9 +88,7 @@ class Pass(nn.Module):
         with torch.enable_grad():
             leaves = [weight.requires_grad_() for weight in weights]
             loss, after = self._loss(leaves, others, batch)
-            gradients = torch.autograd.grad(loss, leaves, allow_unused=True)
-        if any(gradient is None for gradient in gradients):
-            raise CannotStack("some parameters get no gradient")
+            gradients = torch.autograd.grad(loss, leaves, materialize_grads=True)
         return [loss, *gradients, *after]
 
     def evaluate(self, weights: Sequence[Tensor], others: Sequence[Tensor], batch: Any) -> list[Tensor]:
@@ -112,11 +119,18 @@ def _python_state(task: Task, model: nn.Module) -> list[Any]:
 
 
 def check_pure(task: Task, one: Pass, batch: Any) -> None:
-    """Runs the task's own code once, so that its errors surface as they are, and checks that it keeps no state."""
+    """Runs the task's own code once, so that its errors surface as they are, and checks that a graph can replace it."""
     before = _python_state(task, one.model)
-    one(batch)
+    loss = one(batch)
     if _python_state(task, one.model) != before:
         raise CannotStack("its Python code keeps state or draws random numbers outside torch")
+    weights = [slot.weight for block in one.blocks for slot in block]
+    if not loss.requires_grad or any(g is None for g in torch.autograd.grad(loss, weights, allow_unused=True)):
+        raise CannotStack("some parameters get no gradient")
+
+
+def tensors_of(batch: Any) -> list[Tensor]:
+    return [leaf.contiguous() for leaf in pytree.tree_leaves(batch) if isinstance(leaf, Tensor)]
 
 
 def capture(
@@ -129,7 +143,7 @@ def capture(
 ) -> Callable[..., list[Tensor]]:
     """`function` of a `Pass` for a stack. The result takes the weights, the others and the batch's tensors, flat."""
     leaves, structure = pytree.tree_flatten(batch)
-    data = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    data = tensors_of(batch)
     held = len(weights) + len(others)
 
     def one_member(*tensors: Tensor) -> list[Tensor]:
@@ -145,10 +159,12 @@ def capture(
         with warnings.catch_warnings(), sdpa_kernel(SDPBackend.MATH):
             warnings.simplefilter("ignore")
             with torch.backends.mkldnn.flags(enabled=False), torch.backends.cudnn.flags(enabled=False):
-                graph = make_fx(one_member, LOWERINGS)(*example)
+                graph = make_fx(one_member, DECOMPOSITIONS)(*example)
+            lower(graph)
             with torch.no_grad():
                 every = torch.vmap(_pruned(graph), axes, randomness="same" if same_randomness else "different")
                 stacked = make_fx(lambda *tensors: [t.contiguous() for t in every(*tensors)])(*weights, *others, *data)
+                streamline(_pruned(stacked), [*weights, *others, *data])
     except CannotStack:
         raise
     except Exception as error:

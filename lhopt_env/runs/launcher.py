@@ -6,9 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from lhopt_env.optim.core import InnerOptimizer
-from lhopt_env.optim.prefixes import parse_action
 from lhopt_env.optim.settings import as_tracker
-from lhopt_env.optim.slots import ROLES
 from lhopt_env.runs.capture import CannotStack
 from lhopt_env.runs.run import Run
 from lhopt_env.runs.settings import EnvSettings
@@ -25,9 +23,7 @@ class Launcher:
         self.source = task_source(settings.task)
         self._graphs = Graphs()
         self._unstackable: list[object] = []
-        actions = [parse_action(name) for name in settings.actions]
-        self._steers_dropout = any(action.prefix.name == "dropout" for action in actions)
-        if not {*settings.scopes, *(action.scope for action in actions)} <= {None, "all", *ROLES}:
+        if settings.module_scopes:
             # Modules can only be checked against a model. Doing so now puts the error where the mistake was made.
             task = self.draw(0)
             learner = Single(task, 0, self.device)
@@ -48,7 +44,7 @@ class Launcher:
             try:
                 if any(as_tracker(observer).needs == "activations" for observer in optim.observers):
                     raise CannotStack("its activations are tracked")
-                learners = Stacked(task, seeds, self.device, shared, self._graphs, self._steers_dropout)
+                learners = Stacked(task, seeds, self.device, shared, self._graphs, optim)
                 return [Run(task, learners, optim, self.settings)]
             except CannotStack as reason:
                 if not self._unstackable:

@@ -15,9 +15,9 @@ class Spaces:
         layout = observation_layout(settings)
         self.observation_names, self.action_names = list(layout.names), list(settings.actions)
         self.observation = spaces.Box(-layout.limits, layout.limits, dtype=np.float32)
-        self._factors = [np.array(parse_action(name).log_factors) for name in settings.actions]
-        self._largest = np.array([factors[-1] for factors in self._factors])
-        self._choices = np.array([len(factors) for factors in self._factors])
+        self.log_factors = [np.array(parse_action(name).log_factors) for name in settings.actions]
+        self._largest = np.array([factors[-1] for factors in self.log_factors])
+        self._choices = np.array([len(factors) for factors in self.log_factors])
         self._discrete = settings.action_type == "discrete"
         self.action: spaces.Space[np.ndarray] = (
             spaces.MultiDiscrete(self._choices)
@@ -50,11 +50,11 @@ class Spaces:
                 f"A discrete action holds whole numbers from 0 to {(self._choices - 1).tolist()}, not {action}. "
                 'For log-factors, pass action_type="continuous".'
             )
-        return np.stack([f[column] for f, column in zip(self._factors, values.astype(int).T, strict=True)], axis=1)
+        return np.stack([f[column] for f, column in zip(self.log_factors, values.astype(int).T, strict=True)], axis=1)
 
     def action_for(self, moves: np.ndarray) -> np.ndarray:
         """The action nearest to `[..., actions]` log-factors."""
         if not self._discrete:
             return (moves / self._largest).clip(-1, 1).astype(np.float32)
-        nearest = [np.abs(moves[..., index, None] - f).argmin(-1) for index, f in enumerate(self._factors)]
+        nearest = [np.abs(moves[..., index, None] - f).argmin(-1) for index, f in enumerate(self.log_factors)]
         return np.stack(nearest, axis=-1)

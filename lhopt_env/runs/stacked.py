@@ -12,9 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from lhopt_env.optim.prefixes import parse_action
+from lhopt_env.optim.settings import OptimSettings
 from lhopt_env.optim.slots import model_slots
 from lhopt_env.optim.updater import Gradients
-from lhopt_env.runs.capture import CannotStack, Pass, capture, check_pure
+from lhopt_env.runs.capture import CannotStack, Pass, capture, check_pure, tensors_of
 from lhopt_env.tasks.feeds import Unstacked, make_feed, signature
 from lhopt_env.tasks.job import build_model, mean_over_validation
 from lhopt_env.tasks.randomness import Purpose, Randomness, stream
@@ -53,6 +55,11 @@ class _SteeredDropout(nn.Module):
         return x * (torch.rand_like(x) >= self.rate) / (1 - self.rate) if self.training else x
 
 
+def _keep_heap() -> None:
+    """Freeing one large block makes glibc keep blocks up to that size, instead of faulting them in at every step."""
+    torch.empty(30_000_000, dtype=torch.uint8)
+
+
 def check_fits(members: int, weights: int, device: torch.device) -> None:
     free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
     each = 4 * COPIES_PER_MEMBER * weights
@@ -67,10 +74,14 @@ class Stacked:
     """Each weight is `[members, weights]`. With `shared`, all members have the first seed's weights and batches."""
 
     def __init__(
-        self, task: Task, seeds: Sequence[int], device: torch.device, shared: bool, graphs: Graphs, dropout: bool
+        self, task: Task, seeds: Sequence[int], device: torch.device, shared: bool, graphs: Graphs, optim: OptimSettings
     ) -> None:
         self.members = len(seeds)
-        self._task, self._device, self._shared, self._seed, self._dropout = task, device, shared, seeds[0], dropout
+        self._task, self._device, self._shared, self._seed = task, device, shared, seeds[0]
+        self._dropout = any(parse_action(name).prefix.name == "dropout" for name in optim.actions)
+        # Small tensors cost more in calls than in arithmetic, so all vectors are one unless a scope parts them.
+        self._join_vectors = not optim.module_scopes
+        _keep_heap()
         self.randomness = Randomness(seeds[0], Purpose.MODEL, device)
         with self.randomness:
             self.model = build_model(task, device)
@@ -80,19 +91,19 @@ class Stacked:
             raise CannotStack("its parameters are not all float32")
         self._pass = self._build(seeds[0])
         self._weights, self._others = ([torch.stack([t] * self.members) for t in part] for part in self._pass.tensors())
-        trained = iter(self._weights)
         self.slots = [
-            dataclasses.replace(
-                slot, weight=next(trained) if slot.trainable else self._others[self._pass.other_index(slot.names[0])]
-            )
-            for slot in slots
+            dataclasses.replace(block[0], weight=weight, shape=block[0].shape if len(block) == 1 else weight.shape[1:])
+            for block, weight in zip(self._pass.blocks, self._weights, strict=True)
         ]
+        self._frozen = [slot for slot in slots if not slot.trainable]
+        for slot in self._frozen:
+            self.slots.append(dataclasses.replace(slot, weight=self._others[self._pass.other_index(slot.names[0])]))
         self._after: Sequence[Tensor] = ()
         streams = 1 if shared else self.members
         self._feed = make_feed(task.train, streams, device)
         self._faults: dict[int, np.random.Generator] = {}
         shapes = tuple(tensor.shape for tensor in (*self._weights, *self._others))
-        self._graphs = graphs.of(task, shapes, shared, dropout, device)
+        self._graphs = graphs.of(task, shapes, shared, device)
         if not self._graphs:
             self._prove_stackable()
         for member in range(streams):
@@ -106,7 +117,7 @@ class Stacked:
                 model.set_submodule(path, _SteeredDropout(module.p).to(self._device))
             elif isinstance(module, nn.modules.dropout._DropoutNd):
                 raise CannotStack(f"the rate of its {type(module).__name__} is steered")
-        return Pass(self._task, model, self._device)
+        return Pass(self._task, model, self._device, self._join_vectors)
 
     def _prove_stackable(self) -> None:
         """Captures the graphs now, while the population can still choose to run one by one."""
@@ -152,8 +163,7 @@ class Stacked:
             self._graphs.update({attempt: None for attempt in range(MOST_SHAPES)})  # type: ignore[misc]
             graph = None
         if graph is not None:
-            data = [leaf for leaf in pytree.tree_leaves(batch) if isinstance(leaf, Tensor)]
-            return graph(*self._weights, *self._others, *data)
+            return graph(*self._weights, *self._others, *tensors_of(batch))
         results = {}
         for member in range(self.members):
             if isinstance(batch, Unstacked):
@@ -176,8 +186,7 @@ class Stacked:
             faulty = [bool(on) and self._faults[row].random() < self._task.fault_rate for row, on in enumerate(drawing)]
             if any(faulty):
                 gradients[0][torch.tensor(faulty).expand(self.members)] = math.nan
-        trained = iter(gradients)
-        return [next(trained) if slot.trainable else None for slot in self.slots], losses.double().cpu().numpy()
+        return [*gradients, *(None for _ in self._frozen)], losses.double().cpu().numpy()
 
     def commit(self, valid: np.ndarray) -> None:
         """Keeps what the pass did to the buffers of the valid members."""

@@ -89,6 +89,7 @@ _MLPS = (
     ((32, 24, 24, 24, CLASSES), nn.SiLU, nn.LayerNorm, 32),
     ((32, 48, 24, CLASSES), nn.ReLU, nn.BatchNorm1d, 32),
     ((16, 24, 24, CLASSES), nn.ReLU, None, 128),
+    ((32, CLASSES), nn.ReLU, None, 16),
 )
 
 

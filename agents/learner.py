@@ -1,0 +1,93 @@
+"""Stable-Baselines3's PPO, fed with whole cohorts of episodes that workers played."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3 import PPO
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.logger import Logger
+
+from agents.episodes import STANDING_ENTRIES, Episodes
+from agents.network import CohortPolicy, inputs
+from agents.recipe import Recipe
+from lhopt_env.runs.spaces import Spaces
+
+MINIBATCHES = 6
+# An entry that hardly varied in the first episodes, such as the share of skipped steps, must not be blown up.
+SMALLEST_SPREAD = 0.05
+# The spread of the first moves, as a share of each action's largest. More explores further and wrecks more runs.
+FIRST_SPREAD = 0.45
+
+
+class Learner(PPO):
+    policy: CohortPolicy
+
+    def __init__(self, recipe: Recipe, logger: Logger) -> None:
+        super().__init__(
+            CohortPolicy,
+            None,  # type: ignore[arg-type]
+            learning_rate=lambda remaining: recipe.ppo_lr * (0.1 + 0.9 * remaining),
+            n_epochs=recipe.ppo_epochs,
+            gamma=1.0,
+            gae_lambda=recipe.gae_lambda,
+            ent_coef=recipe.entropy,
+            max_grad_norm=1.0,
+            policy_kwargs={"net_arch": list(recipe.layers)},
+            seed=recipe.seed,
+            device="cpu",
+            _init_setup_model=False,
+        )
+        self.spaces = Spaces(recipe.env_settings("cpu"))
+        entries = 2 * len(self.spaces.observation_names) + STANDING_ENTRIES
+        self.observation_space, self.action_space = spaces.Box(-np.inf, np.inf, (entries,)), self.spaces.action
+        self.n_envs = 1
+        self._setup_model()
+        self.set_logger(logger)
+        last = f"{len(recipe.layers)}.bias"
+        self.policy.adopt({last: self._bell(np.zeros((1, len(recipe.actions))), FIRST_SPREAD)[0].log().numpy()})
+
+    def _bell(self, centres: np.ndarray, spread: float) -> torch.Tensor:
+        """`[decisions, moves]`: each action's probabilities, bell-shaped around `[decisions, actions]` log-factors."""
+        pairs = zip(centres.T, self.spaces.log_factors, strict=True)
+        logits = [-(((f - centre[:, None]) / (spread * min(f[-1], 0.8))) ** 2) / 2 for centre, f in pairs]
+        return torch.cat([torch.from_numpy(part).float().softmax(1) for part in logits], dim=1)
+
+    def calibrate(self, batch: Sequence[Episodes]) -> None:
+        """Fixes how observations are standardised. It is stored with the policy, and never changes again."""
+        observations = np.concatenate([episodes.observations for episodes in batch])
+        self.policy.adopt({"centre": observations.mean(0), "spread": np.maximum(observations.std(0), SMALLEST_SPREAD)})
+
+    def imitate(self, batch: Sequence[Episodes], moves: np.ndarray) -> None:
+        """Fits the actor to a teacher's `[decisions, actions]` log-factors for the batch's observations."""
+        x = torch.from_numpy(np.concatenate([inputs(episodes) for episodes in batch]))
+        wanted, policy = self._bell(moves, FIRST_SPREAD), self.policy
+        optimizer = torch.optim.AdamW(policy.parameters(), 3e-3, weight_decay=0.3)
+        for _ in range(800):
+            rows = torch.randint(len(x), (256,))
+            logits = policy.action_net(policy.mlp_extractor.forward_actor(x[rows]))
+            parts = logits.split([len(factors) for factors in self.spaces.log_factors], dim=1)
+            loss = -(wanted[rows] * torch.cat([part.log_softmax(1) for part in parts], dim=1)).sum(1).mean()
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+
+    def update(self, batch: Sequence[Episodes], remaining: float) -> None:
+        """One PPO update. The buffer holds the episodes end to end, so it has no step of a member that had ended."""
+        x = np.concatenate([inputs(episodes) for episodes in batch])
+        ends = np.cumsum(np.concatenate([episodes.lengths for episodes in batch]))
+        buffer = RolloutBuffer(len(x), self.observation_space, self.action_space, "cpu", self.gae_lambda, self.gamma)
+        buffer.observations[:, 0] = x
+        buffer.actions[:, 0] = np.concatenate([episodes.actions for episodes in batch])
+        buffer.log_probs[:, 0] = np.concatenate([episodes.log_probabilities for episodes in batch])
+        buffer.rewards[ends - 1, 0] = np.concatenate([episodes.rewards for episodes in batch])
+        buffer.episode_starts[ends[:-1], 0] = 1
+        with torch.no_grad():
+            buffer.values[:] = self.policy.predict_values(torch.from_numpy(x)).numpy()
+        buffer.full = True
+        buffer.compute_returns_and_advantage(torch.zeros(1), np.ones(1))
+        self.rollout_buffer, self.batch_size = buffer, max(2, -(-len(x) // MINIBATCHES))
+        self.num_timesteps += len(x)
+        self._current_progress_remaining = remaining
+        self.train()
