@@ -50,7 +50,9 @@ def resolve(flags: dict[str, Any]) -> tuple[TrainSettings, dict[str, Any] | None
     given = {name: getattr(settings, name) for name in settings.model_fields_set}
     if not settings.resume:
         if settings.start_from:
-            given = merge_settings(_policy_as_recipe(settings.start_from), given)
+            # What a policy has learned under one rule is a good start under another.
+            inherited = _policy_as_recipe(settings.start_from) | ({"rule": settings.rule} if "rule" in given else {})
+            given = merge_settings(inherited, given)
         if settings.minutes is None and settings.episodes is None:
             given["minutes"] = DEFAULT_MINUTES
         return TrainSettings.parse(**given), None

@@ -10,6 +10,7 @@ from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
 import torch
+from tqdm import tqdm
 
 
 class WorkerLost(Exception):
@@ -18,6 +19,8 @@ class WorkerLost(Exception):
 
 def _prepare() -> None:
     torch.set_num_threads(1)
+    # Its default lock is a semaphore, which a stopped worker would leave behind.
+    tqdm.set_lock(threading.RLock())
     # Ctrl-C is for the parent, which saves its work and then stops us.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     parent = multiprocessing.parent_process()

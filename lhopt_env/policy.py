@@ -19,7 +19,7 @@ from lhopt_env.optim.watcher import observation_layout
 
 FORMAT = 1
 SHIPPED = Path(__file__).parent / "policies"
-DEFAULT = "muon"
+DEFAULT = "shampoo"
 # Observations are clipped to this many standard deviations, so that a run unlike any in training stays near them.
 REACH = 4.0
 LARGEST_FILE = 100_000_000
@@ -147,7 +147,7 @@ class Policy:
 
 def merge_settings(policy: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """A policy's settings under those that the user gave, which may not change what it sees or does."""
-    for key in ("rule", "actions", "observers", "scopes"):
+    for key in ("rule", "actions", "observers", "scopes", "layers"):
         if key in given and key in policy and np.ravel(given[key]).tolist() != np.ravel(policy[key]).tolist():
             raise ValueError(f"The policy was trained with {key}={policy[key]!r}, and cannot work with {given[key]!r}.")
     return {**policy, **given}

@@ -158,9 +158,9 @@ class InnerOptimizer:
             if self.settings.shape != "constant" and past_budget.any():
                 schedule = np.where(past_budget, RATE_PAST_BUDGET, schedule)
             if direct:
-                clipped = updater.apply(gradients, norms, due, schedule, self._ones)
+                clipped = updater.apply(gradients, norms, due, schedule, book.steps, self._ones)
             else:
-                clipped = updater.apply_accumulated(due, schedule)
+                clipped = updater.apply_accumulated(due, schedule, book.steps)
             book.updates += due
             self.trends.add_update(due, clipped)
         return valid

@@ -49,6 +49,11 @@ class Hyperparameters:
             book.decay[rows] = relative if settings.weight_decay is None else settings.weight_decay
         for index, slot in list(enumerate(self._slots))[slots]:
             book.rates[rows, index] = book.lr[rows] if slot.lr is None else slot.lr
+            if settings.balance_embeddings and slot.role == "embedding" and slot.lr is None:
+                rms = np.sqrt(found.ww[rows, index] / max(1, slot.size))
+                # A pretrained table has had its steps.
+                fresh = found.ceiling[rows, index] == 0
+                book.rates[rows, index] *= np.where(fresh, np.sqrt(rms / found.unit[rows]).clip(0.3, 10), 1)
             decays = settings.weight_decay is not None or slot.role != "vector"
             book.decays[rows, index] = book.decay[rows] * decays if slot.weight_decay is None else slot.weight_decay
             if settings.protect_pretrained:

@@ -28,4 +28,5 @@ class Ledger:
         for name, array in vars(self).items():
             # Slots that were added since keep their zeros.
             values = np.array(saved[name], dtype=float)
-            array[tuple(map(slice, values.shape))] = values
+            if values.size:
+                array[tuple(map(slice, values.shape))] = values

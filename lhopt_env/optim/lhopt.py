@@ -252,7 +252,7 @@ class LHOpt(torch.optim.Optimizer):
         for parameter, slot, role in zip(self._parameters, self._slots, saved["roles"], strict=True):
             # Copied from the originals: torch's own loading would share their memory.
             tensors = state_dict["state"].get(stored[parameter], {})
-            slot.state = {name: tensor.to(slot.weight, copy=True) for name, tensor in tensors.items()}
+            slot.state = {name: tensor.to(slot.weight.device, copy=True) for name, tensor in tensors.items()}
             slot.role = role
             if slot.state:
                 self.state[parameter] = slot.state

@@ -1,64 +1,13 @@
-"""Update rules. Each is written once, for one member (coefficients are floats) and for a stack (they are columns)."""
+"""The update rules."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from lhopt_env.optim.shampoo import Shampoo
 from lhopt_env.optim.slots import Slot
-
-
-class Coefficients(NamedTuple):
-    """One slot's numbers for one update: floats, or `[members, 1]`.
-
-    A member that does not update has `lr`, `mix` and `mix_two` zero, which leaves it as it is, bit for bit.
-    """
-
-    lr: Any
-    weight_decay: Any
-    shrink: Any
-    """1 - lr weight_decay."""
-    mix: Any
-    """1 - beta."""
-    mix_two: Any
-    adam_gain: Any
-    """Both of Adam's bias corrections as one factor. They come from the products of all betas so far, since the usual
-    `1 - beta ** step` is wrong once a beta has moved."""
-    adam_rate: Any
-    """lr adam_gain."""
-    eps: Any
-    """Epsilon, for the variance before its correction."""
-    sgd_gain: Any
-    """The momentum's bias correction, over the running RMS of the whole gradient."""
-
-
-class Stack(NamedTuple):
-    """What all slots share in one update."""
-
-    members: int
-    rows: Tensor | None
-    """The members that update, or `None` for all."""
-    dtype: torch.dtype | None
-    """For orthogonalising."""
-
-
-class Transform(Protocol):
-    buffers: tuple[str, ...]
-    """The names of its state. Each has the weight's shape, and starts at zero."""
-
-    def update(self, slot: Slot, gradient: Tensor, k: Coefficients, stack: Stack) -> None:
-        """Takes the gradient into the state, and moves the weight. It may use the gradient as scratch space."""
-
-    def direction(self, slot: Slot, k: Coefficients) -> Tensor:
-        """u of the last update: the step before the rate and the weight decay."""
-
-
-def _descend(weight: Tensor, direction: Tensor, rate: Any, shrink: Any) -> None:
-    if isinstance(rate, Tensor):
-        weight.mul_(shrink).addcmul_(direction, rate, value=-1)
-    else:
-        weight.mul_(shrink).add_(direction, alpha=-rate)
+from lhopt_env.optim.transform import Coefficients, Stack, Transform, descend
 
 
 class Adam:
@@ -69,7 +18,7 @@ class Adam:
     def update(self, slot: Slot, gradient: Tensor, k: Coefficients, stack: Stack) -> None:
         slot.state["momentum"].lerp_(gradient, k.mix)
         slot.state["variance"].lerp_(gradient.square_(), k.mix_two)
-        _descend(slot.weight, self._quotient(slot, k, gradient), k.adam_rate, k.shrink)
+        descend(slot.weight, self._quotient(slot, k, gradient), k.adam_rate, k.shrink)
 
     def direction(self, slot: Slot, k: Coefficients) -> Tensor:
         return self._quotient(slot, k, None).mul_(k.adam_gain)
@@ -110,7 +59,7 @@ class Sgd:
 
     def update(self, slot: Slot, gradient: Tensor, k: Coefficients, stack: Stack) -> None:
         slot.state["momentum"].lerp_(gradient, k.mix)
-        _descend(slot.weight, self.direction(slot, k), k.lr, k.shrink)
+        descend(slot.weight, self.direction(slot, k), k.lr, k.shrink)
 
     def direction(self, slot: Slot, k: Coefficients) -> Tensor:
         return slot.state["momentum"] * k.sgd_gain
@@ -160,7 +109,7 @@ class Muon:
             kept.copy_(orthogonalise(ahead, stack.dtype).reshape(kept.shape)).mul_(gain)
         else:
             kept[stack.rows] = orthogonalise(ahead[stack.rows], stack.dtype).flatten(1).to(kept.dtype) * gain
-        _descend(slot.weight, kept, k.lr, k.shrink)
+        descend(slot.weight, kept, k.lr, k.shrink)
 
     def direction(self, slot: Slot, k: Coefficients) -> Tensor:
         return slot.state["direction"]
@@ -168,15 +117,22 @@ class Muon:
 
 ADAM = Adam()
 
-# For each rule, the transform of the hidden matrices and that of the other weights.
-RULES: dict[str, tuple[Transform, Transform]] = {
-    "adamw": (ADAM, ADAM),
-    "sgd": (Sgd(), Sgd()),
-    "muon": (Muon(), ADAM),
+# A larger table of words has gradients in few of its rows, which a fixed RMS would push far too hard.
+LARGEST_VOCABULARY = 4096
+# From this many weights on, Shampoo keeps its state within 1.5 times AdamW's. Below, it spends a few MB to be better.
+COMPACT_FROM = 250_000
+
+
+def _shampoo(slot: Slot, scale_free: bool, weights: int) -> Transform:
+    if slot.role == "vector" or min(slot.matrix) < 2 or (slot.role != "hidden" and slot.matrix[0] > LARGEST_VOCABULARY):
+        return ADAM
+    return Shampoo(slot.matrix, compact=weights >= COMPACT_FROM)
+
+
+# For each rule: from a slot, the setting `scale_free` and the number of weights in the model to the slot's transform.
+RULES: dict[str, Callable[[Slot, bool, int], Transform]] = {
+    "adamw": lambda slot, scale_free, weights: ADAM,
+    "sgd": lambda slot, scale_free, weights: Sgd() if scale_free else PlainSgd(),
+    "muon": lambda slot, scale_free, weights: Muon() if slot.role == "hidden" else ADAM,
+    "shampoo": _shampoo,
 }
-
-
-def transform_for(rule: str, slot: Slot, scale_free: bool) -> Transform:
-    if rule == "sgd" and not scale_free:
-        return PlainSgd()
-    return RULES[rule][slot.role != "hidden"]

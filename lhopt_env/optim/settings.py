@@ -19,7 +19,7 @@ class PolicySettings(Settings):
     """What a policy is trained under. Its file stores these, and sets them wherever it is used."""
 
     rule: str = "adamw"
-    """The update rule."""
+    """The update rule: adamw, sgd, muon or shampoo."""
     actions: tuple[str, ...] = Field(("lr", "momentum", "gradient-accumulation"), min_length=1)
     """What the agent moves: each a prefix, or a prefix and a scope, such as lr-hidden."""
     observers: tuple[str, ...] = Field(DEFAULT_TRACKERS, min_length=1)
@@ -56,6 +56,8 @@ class PolicySettings(Settings):
     """Clip the global norm relative to its running value, the global norm, each value, or nothing."""
     grad_norm_clip: float = Field(1.5, gt=0)
     """The starting limit for clipping."""
+    balance_embeddings: bool = False
+    """Start an embedding's rate higher by the root of its RMS over the hidden weights'."""
     protect_pretrained: bool = False
     """Put a ceiling on the rate when the starting weights look trained."""
 

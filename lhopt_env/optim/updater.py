@@ -8,9 +8,11 @@ from torch import Tensor
 
 from lhopt_env.optim.hyperparameters import Hyperparameters
 from lhopt_env.optim.ledger import Ledger
-from lhopt_env.optim.rules import ADAM, Coefficients, Stack, transform_for
+from lhopt_env.optim.rules import ADAM, RULES
 from lhopt_env.optim.settings import OptimSettings
+from lhopt_env.optim.shampoo import FIRST_REFRESHES, REFRESH_STEPS
 from lhopt_env.optim.slots import Slot
+from lhopt_env.optim.transform import Coefficients, Stack
 
 Gradients = Sequence[Tensor | None]
 
@@ -41,11 +43,21 @@ def gradient_norms(gradients: Gradients, members: int) -> np.ndarray:
 class Updater:
     def __init__(self, slots: Sequence[Slot], members: int, settings: OptimSettings, hyper: Hyperparameters) -> None:
         self._slots, self._members, self._settings, self._hyper = slots, members, settings, hyper
-        self.transforms = [transform_for(settings.rule, slot, settings.scale_free) for slot in slots]
+        weights = sum(slot.size for slot in slots)
+        self.transforms = [RULES[settings.rule](slot, settings.scale_free, weights) for slot in slots]
         self._root_size = max(1, sum(slot.size for slot in slots if slot.trainable)) ** 0.5
         self._dtype = getattr(torch, settings.muon_dtype) if settings.muon_dtype else None
         each = (len(slots),)
-        self.book = Ledger(members, pending=(), log_norm=(), norm_weight=(), correction=each, correction_two=each)
+        self.book = Ledger(
+            members,
+            pending=(),
+            log_norm=(),
+            norm_weight=(),
+            refreshed=(),
+            count=each,
+            correction=each,
+            correction_two=each,
+        )
 
     @property
     def running_norm(self) -> np.ndarray:
@@ -61,11 +73,11 @@ class Updater:
             elif gradient is not None:
                 slot.state["accumulated"] = gradient.clone()
 
-    def apply_accumulated(self, due: np.ndarray, schedule: np.ndarray) -> np.ndarray:
+    def apply_accumulated(self, due: np.ndarray, schedule: np.ndarray, steps: np.ndarray) -> np.ndarray:
         """`apply` of the mean of what the members `due` have accumulated."""
         sums = [slot.state.get("accumulated") for slot in self._slots]
         counts = np.maximum(self.book.pending, 1)
-        clipped = self.apply(sums, gradient_norms(sums, self._members) / counts, due, schedule, 1 / counts)
+        clipped = self.apply(sums, gradient_norms(sums, self._members) / counts, due, schedule, steps, 1 / counts)
         self.book.pending[due] = 0
         for slot, total in zip(self._slots, sums, strict=True):
             if total is not None and self.book.pending.any():
@@ -75,7 +87,13 @@ class Updater:
         return clipped
 
     def apply(
-        self, gradients: Gradients, norms: np.ndarray, due: np.ndarray, schedule: np.ndarray, scale: np.ndarray
+        self,
+        gradients: Gradients,
+        norms: np.ndarray,
+        due: np.ndarray,
+        schedule: np.ndarray,
+        steps: np.ndarray,
+        scale: np.ndarray,
     ) -> np.ndarray:
         """Updates the members `due` from `scale * gradients`, whose norms are `norms`. Returns who was clipped."""
         book, values, column = self.book, self._hyper.values, due[:, None]
@@ -90,11 +108,16 @@ class Updater:
 
         moving = column & [gradient is not None for gradient in gradients]
         mix, mix_two = values["momentum"] * moving, values["adam-beta-two"] * moving
+        book.count += moving
         book.correction += mix * (1 - book.correction)
         book.correction_two += mix_two * (1 - book.correction_two)
         table = self._table(values["lr"] * (schedule[:, None] * column), mix, mix_two, factors * scale[:, None])
-        rows = None if due.all() else torch.from_numpy(np.flatnonzero(due)).to(self._slots[0].weight.device)
-        stack = Stack(self._members, rows, self._dtype)
+        # Counted in steps, so that the members of a stack refresh together however they accumulate.
+        period = steps // REFRESH_STEPS
+        stale = due & ((period > book.refreshed) | (book.count.max(1) <= FIRST_REFRESHES))
+        book.refreshed[due] = period[due]
+        rows, refresh = None if due.all() else self._indices(due), self._indices(stale) if stale.any() else None
+        stack = Stack(self._members, rows, self._dtype, refresh)
         fused: dict[tuple[Coefficients, float, torch.dtype, torch.device], tuple[list[Slot], list[Tensor]]] = {}
         for slot, transform, gradient, (*numbers, factor) in zip(
             self._slots, self.transforms, gradients, table, strict=True
@@ -114,6 +137,9 @@ class Updater:
             ADAM.update_fused(slots, batch_gradients, k, factor)
         return clipped
 
+    def _indices(self, rows: np.ndarray) -> Tensor:
+        return torch.from_numpy(np.flatnonzero(rows)).to(self._slots[0].weight.device)
+
     def last_coefficients(self) -> list[Coefficients]:
         """For each slot, what turns its state into m and u."""
         values = self._hyper.values
@@ -130,7 +156,8 @@ class Updater:
         decay, gain = values["weight-decay"], root / correction
         eps = np.maximum(eps * root, SMALLEST_EPS)
         sgd_gain = 1 / np.maximum(correction * rms, SMALLEST_EPS)
-        table = np.array([lr, decay, 1 - lr * decay, mix, mix_two, gain, lr * gain, eps, sgd_gain, factors])
+        count = np.maximum(book.count, 1)
+        table = np.array([lr, decay, 1 - lr * decay, mix, mix_two, gain, lr * gain, eps, sgd_gain, count, factors])
         if self._members == 1:
             return table[:, 0].T.tolist()
         columns = torch.from_numpy(np.ascontiguousarray(table.transpose(2, 0, 1))).to(self._slots[0].weight)

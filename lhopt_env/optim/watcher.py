@@ -64,7 +64,7 @@ class Watcher:
             if index is None:
                 slot.state["previous"].copy_(gradient)
             else:
-                slot.state["previous"][index] = gradient[index]
+                slot.state["previous"][index] = gradient[index].to(slot.state["previous"].dtype)
         self.book.paired[rows] = 1
         self.book.previous_norm[rows] = norms[rows]
 
@@ -78,7 +78,9 @@ class Watcher:
             if gradient is None:
                 continue
             started = "momentum" in slot.state
-            previous = slot.state["previous"] if "previous" in slot.state else torch.zeros_like(gradient)
+            previous = (
+                slot.state["previous"].to(gradient.dtype) if "previous" in slot.state else torch.zeros_like(gradient)
+            )
             momentum = slot.state["momentum"] if started else torch.zeros_like(gradient)
             direction = transform.direction(slot, k) if started else momentum
             g, p, m, u, w = (t.reshape(members, -1) for t in (gradient, previous, momentum, direction, slot.weight))

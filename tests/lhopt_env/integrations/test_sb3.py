@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+import torch
+from stable_baselines3 import PPO
+from stable_baselines3.common.env_checker import check_env
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecMonitor
+
+import lhopt_env
+from lhopt_env.environment import LHOptEnv
+from lhopt_env.integrations.sb3 import PopulationVecEnv
+from lhopt_env.tasks.models import Quadratic, own_loss
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("action_type", ["discrete", "continuous"])
+def test_sb3s_checker(make_task, action_type):
+    check_env(LHOptEnv(task=make_task(), action_type=action_type, render_mode="rgb_array"), skip_render_check=False)
+
+
+def test_ppo_trains_through_subprocesses():
+    envs = make_vec_env(
+        "lhopt_env:LHOpt-v0",
+        2,
+        seed=0,
+        vec_env_cls=SubprocVecEnv,
+        env_kwargs={"task": "noisy-quadratic", "decisions": 4},
+        monitor_kwargs={"info_keywords": ("validation_loss", "diverged")},
+    )
+    model = PPO("MlpPolicy", envs, n_steps=4, batch_size=8, gamma=1.0).learn(8)
+    envs.close()
+    assert [episode["l"] for episode in model.ep_info_buffer] == [4, 4]
+
+
+def test_members_share_their_run_and_are_reset_in_the_same_step(make_task):
+    envs = PopulationVecEnv(3, task=make_task(), decisions=2, render_mode="rgb_array")
+    envs.seed(0)
+    first = envs.reset()
+    actions = np.array([envs.neutral_action, envs.neutral_action, envs.neutral_action + 1])
+    envs.step(actions)
+    observations, rewards, dones, infos = envs.step(actions)
+    progress = envs.observation_names.index("progress")
+    assert dones.all()
+    assert rewards[0] == pytest.approx(rewards[1], abs=1e-6) != rewards[2]
+    assert infos[0]["terminal_observation"][progress] == 1
+    assert observations[0, progress] == first[0, progress]
+    assert not infos[0]["TimeLimit.truncated"]
+    assert envs.render().ndim == 3
+
+
+def test_ppo_learns_to_raise_a_rate_that_is_far_too_low():
+    """From 1e-4 the weights cannot reach the minimum, so the best first move is the largest: four times."""
+    task = lhopt_env.Task(lambda: Quadratic(torch.ones(4)), own_loss, [[torch.zeros(1, 4)]], steps=10, lr=1e-4)
+    envs = VecMonitor(PopulationVecEnv(32, task=task, actions=["lr"], decisions=4, shape="constant"))
+    model = PPO("MlpPolicy", envs, n_steps=4, batch_size=64, gamma=1.0, learning_rate=3e-3, seed=0).learn(128 * 30)
+    assert model.predict(envs.reset(), deterministic=True)[0].tolist() == [[6]] * 32
+
+
+def test_evaluate_policy_takes_our_policy(make_task, make_policy):
+    policy = make_policy(decisions=3)
+    envs = VecMonitor(PopulationVecEnv(2, task=make_task(), action_type="continuous", **policy.settings))
+    assert evaluate_policy(policy, envs, 2, return_episode_rewards=True)[1] == [3, 3]

@@ -1,0 +1,46 @@
+import numpy as np
+import pytest
+import torch
+from scipy.linalg import block_diag
+from torch import nn
+
+from lhopt_env import LHOpt
+from lhopt_env.optim.shampoo import DAMPING, inverse_root
+
+
+def exact_root(matrix):
+    values, vectors = np.linalg.eigh(matrix)
+    return vectors * values**-0.5 @ vectors.T
+
+
+@pytest.mark.parametrize("size", [2, 24, 128])
+@pytest.mark.parametrize("rank", [1, 10, 500])
+def test_the_inverse_root_matches_an_eigendecomposition(size, rank):
+    samples = np.random.default_rng(0).normal(size=(size, rank))
+    gram = samples @ samples.T
+    gram = gram / gram.diagonal().mean() + DAMPING * np.eye(size)
+    found, expected = inverse_root(torch.tensor(gram).float()[None])[0].numpy(), exact_root(gram)
+    assert np.linalg.norm(found - expected) < 0.02 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(("shape", "edges"), [((6, 9), [9]), ((5, 131), [66, 131])])
+def test_the_rule_follows_its_formulas(shape, edges):
+    rng, norm = np.random.default_rng(0), np.linalg.norm
+    w = rng.normal(size=shape)
+    weight = nn.Parameter(torch.tensor(w))
+    settings = {"rule": "shampoo", "lr": 0.1, "weight_decay": 0.1, "shape": "constant", "clipping": "none"}
+    optimizer = LHOpt([weight], 1000, policy=None, **settings)
+    mask = block_diag(*(np.ones((n, n)) for n in np.diff(edges, prepend=0)))
+    m, left, right, p, q = 0, 0, 0, np.eye(shape[0]), np.eye(shape[1])
+    for t in range(1, 26):
+        g = rng.normal(size=shape) * np.linspace(0.2, 2, shape[1])
+        weight.grad = torch.tensor(g)
+        optimizer.step()
+        y, z, mix = g @ q * norm(g) / norm(g @ q), p @ g * norm(g) / norm(p @ g), max(0.05, 1 / t)
+        left, right = left + mix * (y @ y.T - left), right + mix * (z.T @ z * mask - right)
+        if t <= 4 or t % 10 == 0:
+            p, q = (exact_root(a / a.diagonal().mean() + (1e-4 + 0.5 / t**2) * np.eye(len(a))) for a in (left, right))
+        m = 0.9 * m + 0.1 * g
+        u = p @ (0.9 * m + 0.1 * g) @ q
+        w = 0.99 * w - 0.1 * 0.2 * u / np.sqrt(np.mean(u**2))
+    np.testing.assert_allclose(weight.detach(), w, atol=2e-3)
