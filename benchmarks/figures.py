@@ -10,10 +10,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
-from benchmarks.measure import BUDGETS
+from benchmarks.measure import BUDGETS, typical_loss
 from benchmarks.methods import METHODS
 from benchmarks.results import Summary, TaskResult
-from benchmarks.tuning import mean_loss
 
 STYLE: Any = {
     "svg.fonttype": "none",
@@ -95,7 +94,7 @@ def losses(task: TaskResult) -> str:
             curves.plot(progress, values, color=colour, linewidth=on_top - 1, label=METHODS[name].label, zorder=on_top)
             drawn += values
             if not entry.diverged:
-                finals.append(mean_loss([run.outcome for run in entry.runs]))
+                finals.append(typical_loss([run.outcome.loss for run in entry.runs]))
                 ladder.plot(1, finals[-1], "o", color=colour, markersize=5, zorder=on_top)
                 if entry.speed_up:
                     ladder.plot([1, entry.speed_up.value], finals[-1:] * 2, ":", color=colour, linewidth=1)

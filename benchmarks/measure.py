@@ -13,9 +13,15 @@ BUDGETS = (0.125, 0.25, 0.5, 1.0, 2.0, 4.0)
 LEAST_FALL = 1e-3
 
 
+def typical_loss(losses: Sequence[float | None]) -> float:
+    """The geometric mean, to suit a ladder in logs, or else the plain mean. Infinite if any run diverged."""
+    values = np.array([math.inf if loss is None else loss for loss in losses])
+    return float(np.exp(np.log(values).mean()) if values.min() > 0 else values.mean())
+
+
 @dataclass(frozen=True)
 class Ladder:
-    """Tuned AdamW's rate and mean validation loss at each budget. The loss is infinite where a run diverged."""
+    """Tuned AdamW's rate and typical validation loss at each budget. The loss is infinite where a run diverged."""
 
     budgets: Sequence[float]
     rates: Sequence[float]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from benchmarks.measure import Ladder
+from benchmarks.measure import Ladder, typical_loss
 from benchmarks.peers import RECIPES
 from benchmarks.runner import Runner
 from benchmarks.runs import FRESH_SEEDS, Outcome, Run
@@ -56,7 +56,8 @@ class Bench:
 
         async def rung(budget: float) -> tuple[float, float]:
             run = (await self.adamw(task, budget)).run
-            return run.settings["lr"], mean_loss(await self.runner.outcomes(run, suite.scoring_seeds))
+            outcomes = await self.runner.outcomes(run, suite.scoring_seeds)
+            return run.settings["lr"], typical_loss([outcome.loss for outcome in outcomes])
 
         rates, losses = zip(*await asyncio.gather(*map(rung, suite.budgets)), strict=True)
         return Ladder(suite.budgets, rates, losses)

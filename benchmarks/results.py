@@ -138,13 +138,13 @@ def _estimate(values: Sequence[Sequence[float]]) -> Estimate | None:
 async def _entry(bench: Bench, task: str, name: str, timed: bool) -> Entry:
     method, runner = METHODS[name], bench.runner
     seeds = bench.scoring_seeds(task, fresh=method.group == "instrument")
-    choice = await method.plan(bench, task)
-    outcomes, ladder = await runner.outcomes(choice.run, seeds), await bench.ladder(task)
+    choice, timed = await method.plan(bench, task), timed and method.is_timed
+    outcomes, ladder = await runner.outcomes(choice.run, seeds, timed), await bench.ladder(task)
     runs = [score(ladder, seed, outcome) for seed, outcome in zip(seeds, outcomes, strict=True)]
     seconds = ratio = None
-    if timed and method.is_timed:
-        seconds = await runner.step_seconds(choice.run, seeds)
-        ratio = seconds / await runner.step_seconds((await bench.adamw(task)).run, seeds)
+    if timed:
+        timing = await runner.timing(choice.run, seeds)
+        seconds, ratio = timing.seconds, timing.seconds / timing.adamw_seconds
     speed_up = _estimate([[run.speed_up for run in runs if run.speed_up is not None]])
     loss_ratio = _estimate([[run.loss_ratio for run in runs if run.loss_ratio is not None]])
     return Entry(choice.run.settings, choice.tuning_runs, runs, speed_up, loss_ratio, seconds, ratio)

@@ -11,6 +11,7 @@ from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any, TypeVar
 
 import torch
@@ -28,6 +29,7 @@ def _start_worker() -> None:
     torch.set_num_threads(1)
     # Denormal numbers slow some runs severalfold, which would be charged to whichever optimiser met them.
     torch.set_flush_denormal(True)
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     threading.Thread(target=_follow_parent, daemon=True).start()
 
@@ -59,8 +61,8 @@ class Runner:
     def __init__(self, pool: Executor, folder: Path, shipped: Path | None, progress: tqdm) -> None:
         self._pool, self._folder, self._shipped, self._progress = pool, folder, shipped, progress
         self._started: dict[tuple[str, str], asyncio.Future[Outcome]] = {}
-        self._timings: dict[tuple[str, str], asyncio.Future[float]] = {}
-        self._seconds: dict[tuple[str, str], float] = {}
+        self._peer_timings: dict[tuple[str, str], asyncio.Future[worker.Timing]] = {}
+        self._timings: dict[tuple[str, str], worker.Timing] = {}
         self.caches: dict[str, TaskCache] = {}
 
     async def _call(self, function: Callable[..., T], *arguments: Any) -> T:
@@ -74,32 +76,32 @@ class Runner:
         self.caches[task] = TaskCache(description.fingerprint, self._folder, self._shipped)
         return description
 
-    async def _make(self, run: Run) -> Outcome:
+    async def _make(self, run: Run, timed: bool) -> Outcome:
         if (cached := self.caches[run.task].get(run.key)) is not None:
             return Outcome(**cached)
-        outcome, seconds = await self._call(worker.execute, run)
-        if seconds is not None:
-            self._seconds[run.task, run.key] = seconds
+        outcome, timing = await self._call(worker.execute, run, timed)
+        if timing is not None:
+            self._timings[run.task, run.key] = timing
         if run.seed in TUNING_SEEDS:
             outcome = Outcome(outcome.loss)
         self.caches[run.task].put(run.key, {name: value for name, value in asdict(outcome).items() if value != []})
         return outcome
 
-    async def outcomes(self, run: Run, seeds: Sequence[int]) -> list[Outcome]:
+    async def outcomes(self, run: Run, seeds: Sequence[int], timed: bool = False) -> list[Outcome]:
         runs = [replace(run, seed=seed) for seed in seeds]
         for each in runs:
             if (each.task, each.key) not in self._started:
-                self._started[each.task, each.key] = asyncio.ensure_future(self._make(each))
+                self._started[each.task, each.key] = asyncio.ensure_future(self._make(each, timed))
         return await asyncio.gather(*(self._started[each.task, each.key] for each in runs))
 
-    async def step_seconds(self, run: Run, seeds: Sequence[int]) -> float:
-        """The time of a whole step, measured by this runner and never cached."""
+    async def timing(self, run: Run, seeds: Sequence[int]) -> worker.Timing:
+        """Of a whole step. It is measured by this runner, and never cached."""
         if run.kind in PEERS:
             # A peer's step costs the same at any setting, and all through a run.
-            if (run.task, run.kind) not in self._timings:
-                self._timings[run.task, run.kind] = asyncio.ensure_future(self._call(worker.step_seconds, run))
-            return await self._timings[run.task, run.kind]
+            if (run.task, run.kind) not in self._peer_timings:
+                self._peer_timings[run.task, run.kind] = asyncio.ensure_future(self._call(worker.time_step, run))
+            return await self._peer_timings[run.task, run.kind]
         keys = [(run.task, replace(run, seed=seed).key) for seed in seeds]
-        if fresh := [self._seconds[key] for key in keys if key in self._seconds]:
-            return sum(fresh) / len(fresh)
-        return await self._call(worker.step_seconds, replace(run, seed=seeds[0]))
+        if fresh := [self._timings[key] for key in keys if key in self._timings]:
+            return worker.Timing(fmean(t.seconds for t in fresh), fmean(t.adamw_seconds for t in fresh))
+        return await self._call(worker.time_step, replace(run, seed=seeds[0]))

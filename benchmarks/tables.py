@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 
 from tabulate import tabulate
 
-from benchmarks.measure import Estimate
+from benchmarks.measure import Estimate, typical_loss
 from benchmarks.methods import METHODS
 from benchmarks.results import Entry, Results, Summary, TaskResult
-from benchmarks.tuning import mean_loss
 
 NOTHING = "-"
 
@@ -51,13 +50,14 @@ def _without_empty_columns(title: str, rows: list[dict[str, str]], notes: list[s
 
 
 def summary_table(results: Results) -> Table:
-    sample = "seeds" if len(results.tasks) == 1 else "tasks"
-    notes = [f"Geometric means, with 95% intervals over {sample}. Tuning runs are per task."]
+    notes = ["Geometric means, with 95% intervals over tasks (over seeds for one task). Tuning runs are per task."]
+    if any(row.loss_ratio for row in results.summary):
+        notes.append("The loss ratio is over the tasks that have no speed-up.")
     return _without_empty_columns("Against tuned AdamW", [_summary_row(row) for row in results.summary], notes)
 
 
 def _loss(entry: Entry) -> str:
-    return "diverged" if entry.diverged else f"{mean_loss([run.outcome for run in entry.runs]):.4g}"
+    return "diverged" if entry.diverged else f"{typical_loss([run.outcome.loss for run in entry.runs]):.4g}"
 
 
 def _marks(entry: Entry) -> str:

@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from benchmarks.fingerprint import Fingerprint, fingerprint
-from benchmarks.peers import PEERS
+from benchmarks.peers import PEERS, RECIPES
 from benchmarks.runs import Outcome, Run
 from benchmarks.steered import play_agent, train_lhopt
 from benchmarks.training import time_peer, train_peer
@@ -14,7 +14,7 @@ from lhopt_env.tasks.job import Job
 from lhopt_env.tasks.registry import find_task
 from lhopt_env.tasks.task import Task
 
-TIMING_SECONDS = 0.6
+TIMING_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,14 @@ class Description:
     weights: int
     lr: float | None
     fingerprint: Fingerprint
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Seconds per step, beside AdamW's from just before and after, so that a change in the machine's load cancels."""
+
+    seconds: float
+    adamw_seconds: float
 
 
 @cache
@@ -48,11 +56,28 @@ def _steer(run: Run) -> tuple[Outcome, float]:
     return (train_lhopt if run.kind == "lhopt" else play_agent)(load_task(run.task), run)
 
 
-def execute(run: Run) -> tuple[Outcome, float | None]:
-    """The outcome and, for a steered run, the seconds that a step took."""
-    return (train_peer(load_task(run.task), run), None) if run.kind in PEERS else _steer(run)
+def _adamw_seconds(name: str) -> float:
+    return time_peer(load_task(name), Run(name, "adamw", RECIPES["adamw"] | {"lr": 1e-4}), TIMING_SECONDS)
 
 
-def step_seconds(run: Run) -> float:
-    """A steered run is timed whole, since its decisions are not evenly spaced."""
-    return time_peer(load_task(run.task), run, TIMING_SECONDS) if run.kind in PEERS else _steer(run)[1]
+def execute(run: Run, timed: bool) -> tuple[Outcome, Timing | None]:
+    """A steered run is timed whole, since its decisions are not evenly spaced. Peers have `time_step`."""
+    if run.kind in PEERS:
+        return train_peer(load_task(run.task), run), None
+    if not timed:
+        return _steer(run)[0], None
+    before = _adamw_seconds(run.task)
+    outcome, seconds = _steer(run)
+    return outcome, Timing(seconds, (before + _adamw_seconds(run.task)) / 2)
+
+
+def time_step(run: Run) -> Timing:
+    if run.kind not in PEERS:
+        timing = execute(run, timed=True)[1]
+        assert timing is not None
+        return timing
+    before = _adamw_seconds(run.task)
+    if run.kind == "adamw":
+        return Timing(before, before)
+    seconds = time_peer(load_task(run.task), run, 2 * TIMING_SECONDS)
+    return Timing(seconds, (before + _adamw_seconds(run.task)) / 2)

@@ -42,6 +42,8 @@ negative = dataclasses.replace(
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("LHOPT_CACHE", str(tmp_path / "cache"))
+    # Waiting for the disk after each of a thousand tiny runs would take longer than the runs.
+    monkeypatch.setattr("os.fsync", lambda descriptor: None)
 
 
 @pytest.fixture
@@ -67,7 +69,7 @@ def policy_file(tmp_path):
 def executed(monkeypatch):
     """Every run that is really trained."""
     runs, execute = [], worker.execute
-    monkeypatch.setattr(worker, "execute", lambda run: runs.append(run) or execute(run))
+    monkeypatch.setattr(worker, "execute", lambda run, timed: runs.append(run) or execute(run, timed))
     return runs
 
 

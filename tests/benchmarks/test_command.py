@@ -14,8 +14,17 @@ from benchmarks.runs import SCORING_SEEDS, Outcome
 from benchmarks.tables import as_markdown
 
 
+def test_a_cached_run_is_timed_again(judge, policy_file, monkeypatch):
+    monkeypatch.setattr(worker, "TIMING_SECONDS", 0.0)
+    settings = {"policy": str(policy_file), "methods": ("policy", "sgd"), "seeds": 1, "wall_clock": True}
+    first, second = (judge("overfits", **settings).tasks[0].methods for _ in range(2))
+    for name in ("policy", "sgd"):
+        assert first[name].runs == second[name].runs
+        assert first[name].step_seconds != second[name].step_seconds
+
+
 def test_every_method_on_a_users_task(judge, policy_file, executed, tmp_path, monkeypatch):
-    monkeypatch.setattr(worker, "TIMING_SECONDS", 0.01)
+    monkeypatch.setattr(worker, "TIMING_SECONDS", 0.0)
     results = judge("regression", policy=str(policy_file), methods=("all",), wall_clock=True)
     (task,) = results.tasks
     summary = {row.method: row for row in results.summary}
@@ -33,8 +42,9 @@ def test_every_method_on_a_users_task(judge, policy_file, executed, tmp_path, mo
         assert summary[name].speed_up.low < expected < summary[name].speed_up.high
     assert summary["adamw-1e-3"].speed_up.value < 0.5
 
-    policy, adamw = task.methods["policy"], task.methods["adamw"]
-    in_time = summary["policy"].speed_up.value * adamw.step_seconds / policy.step_seconds
+    policy = task.methods["policy"]
+    assert task.methods["adamw"].step_time_ratio == 1
+    in_time = summary["policy"].speed_up.value / policy.step_time_ratio
     assert summary["policy"].wall_clock_speed_up.value == pytest.approx(in_time)
     assert len(results.comparisons) == 11
     for comparison in results.comparisons:
@@ -52,7 +62,7 @@ def test_every_method_on_a_users_task(judge, policy_file, executed, tmp_path, mo
 
 def test_a_diverged_run_scores_an_eighth_and_is_never_dropped(judge, monkeypatch):
     execute = worker.execute
-    monkeypatch.setattr(worker, "execute", lambda run: (Outcome(None), None) if run.seed == 6 else execute(run))
+    monkeypatch.setattr(worker, "execute", lambda r, timed: (Outcome(None), None) if r.seed == 6 else execute(r, timed))
     results = judge("regression", "overfits", methods=("adamw-fresh",))
     (row,), (first, second, third) = results.summary, results.tasks[0].methods["adamw-fresh"].speed_ups
     assert second == 1 / 8
@@ -63,9 +73,9 @@ def test_a_diverged_run_scores_an_eighth_and_is_never_dropped(judge, monkeypatch
 
 def test_a_task_that_overfits_gets_a_loss_ratio_and_no_speed_up(judge):
     results = judge("overfits", methods=("adamw", "adamw-1e-3"))
-    untuned, tuned = (sum(run.outcome.loss for run in entry.runs) for entry in results.tasks[0].methods.values())
+    untuned, tuned = (math.prod(run.outcome.loss for run in entry.runs) for entry in results.tasks[0].methods.values())
     assert [row.speed_up for row in results.summary] == [None, None]
-    assert results.summary[0].loss_ratio.value == pytest.approx(untuned / tuned, rel=0.05)
+    assert results.summary[0].loss_ratio.value == pytest.approx((untuned / tuned) ** (1 / 3))
     assert "stops falling" in as_markdown(results)
 
 
@@ -78,10 +88,10 @@ def test_a_negative_loss_without_validation_is_judged_on_training_batches(judge)
 def test_an_interrupted_benchmark_resumes_and_an_edited_task_starts_again(judge, executed, task_file, monkeypatch):
     execute = worker.execute
 
-    def fail_after_ten(run):
+    def fail_after_ten(run, timed):
         if len(executed) == 10:
             raise OSError("interrupted")
-        return execute(run)
+        return execute(run, timed)
 
     monkeypatch.setattr(worker, "execute", fail_after_ten)
     with pytest.raises(OSError, match="interrupted"):

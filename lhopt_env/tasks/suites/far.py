@@ -72,7 +72,8 @@ class MeanPooled(nn.Module):
 
 def far_encoder() -> Task:
     transformers = _transformers()
-    encoder = transformers.AutoModel.from_pretrained(ENCODER, add_pooling_layer=False, dtype=torch.float32)
+    encoder = transformers.AutoModel.from_pretrained(ENCODER, dtype=torch.float32)
+    encoder.pooler = None
     definitions, labels = data.glosses()
     held, used = 512, 4608
     encoded = transformers.AutoTokenizer.from_pretrained(ENCODER)(

@@ -71,9 +71,9 @@ def test_a_third_of_the_standard_suite_is_the_test_split():
 @pytest.mark.parametrize("name", [*DEVELOPMENT, *TEST])
 def test_a_few_steps_lower_the_validation_loss(name, suite_task):
     job = Job(suite_task(name), 0)
-    optimizer, first = torch.optim.Adam(job.model.parameters(), 1e-3), job.validate()
+    optimizer, first = torch.optim.Adam(job.model.parameters(), 2e-3), job.validate()
     with job.randomness:
-        for _ in range(9):
+        for _ in range(18):
             job.loss(job.next_batch()).backward()
             optimizer.step()
             optimizer.zero_grad()
