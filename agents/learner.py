@@ -18,7 +18,9 @@ MINIBATCHES = 6
 # An entry that hardly varied in the first episodes, such as the share of skipped steps, must not be blown up.
 SMALLEST_SPREAD = 0.05
 # The spread of the first moves, as a share of each action's largest. More explores further and wrecks more runs.
-FIRST_SPREAD = 0.45
+FIRST_SPREAD = 0.6
+# The same around a teacher's moves. The rate's largest move is for emergencies, so it counts as no more than 0.8.
+IMITATING_SPREAD, ORDINARY_MOVE = 0.45, 0.8
 
 
 class Learner(PPO):
@@ -48,10 +50,10 @@ class Learner(PPO):
         last = f"{len(recipe.layers)}.bias"
         self.policy.adopt({last: self._bell(np.zeros((1, len(recipe.actions))), FIRST_SPREAD)[0].log().numpy()})
 
-    def _bell(self, centres: np.ndarray, spread: float) -> torch.Tensor:
+    def _bell(self, centres: np.ndarray, spread: float, most: float = np.inf) -> torch.Tensor:
         """`[decisions, moves]`: each action's probabilities, bell-shaped around `[decisions, actions]` log-factors."""
         pairs = zip(centres.T, self.spaces.log_factors, strict=True)
-        logits = [-(((f - centre[:, None]) / (spread * min(f[-1], 0.8))) ** 2) / 2 for centre, f in pairs]
+        logits = [-(((f - centre[:, None]) / (spread * min(f[-1], most))) ** 2) / 2 for centre, f in pairs]
         return torch.cat([torch.from_numpy(part).float().softmax(1) for part in logits], dim=1)
 
     def calibrate(self, batch: Sequence[Episodes]) -> None:
@@ -62,7 +64,7 @@ class Learner(PPO):
     def imitate(self, batch: Sequence[Episodes], moves: np.ndarray) -> None:
         """Fits the actor to a teacher's `[decisions, actions]` log-factors for the batch's observations."""
         x = torch.from_numpy(np.concatenate([inputs(episodes) for episodes in batch]))
-        wanted, policy = self._bell(moves, FIRST_SPREAD), self.policy
+        wanted, policy = self._bell(moves, IMITATING_SPREAD, ORDINARY_MOVE), self.policy
         optimizer = torch.optim.AdamW(policy.parameters(), 3e-3, weight_decay=0.3)
         for _ in range(800):
             rows = torch.randint(len(x), (256,))

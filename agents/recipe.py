@@ -1,6 +1,5 @@
 """The settings of `lhopt train`: its flags, and the keys of a TOML recipe."""
 
-import os
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -67,10 +66,12 @@ class Launch(Settings):
     """A TOML file of these settings, or a built-in recipe's name. Flags override it."""
     resume: bool = False
     """Go on from the checkpoint in the folder."""
-    workers: int = Field(default_factory=lambda: os.cpu_count() or 1, ge=1, le=10_000)
+    workers: int | None = Field(None, ge=1, le=10_000)
     """Processes that play episodes. By default one per core."""
-    timeout: float = Field(1800.0, gt=0)
-    """Seconds to wait for a cohort before its worker counts as hung."""
+    ray: str | None = None
+    """Run the workers on Ray: "local" starts one on this machine, and anything else is a cluster's address."""
+    timeout: float = Field(600.0, gt=0)
+    """Seconds that one cohort may take before its worker counts as hung."""
     device: str = "cpu"
     """Where the inner jobs run."""
 

@@ -6,7 +6,8 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from concurrent.futures import wait
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from agents.episodes import Episodes, play_cohort
 from agents.learner import Learner
 from agents.recipe import Recipe, TrainSettings, read_recipe
 from agents.teacher import teach
-from agents.workers import LocalWorkers, WorkerLost
+from agents.workers import WorkerLost, Workers, open_workers
 from lhopt_env.optim.settings import PolicySettings
 from lhopt_env.policy import Policy, merge_settings
 from lhopt_env.runs.launcher import Launcher
@@ -31,7 +32,7 @@ CHECKPOINT_SECONDS = 20
 DEFAULT_MINUTES = 10.0
 # Jobs handed out per worker. More keeps all busy while a long cohort is awaited, and makes episodes staler.
 BACKLOG = 3
-# Lost cohorts in a row, per job handed out, after which the fault is taken to be the task's.
+# Lost cohorts in a row, per worker, after which the fault is taken to be the task's.
 PATIENCE = 3
 
 
@@ -95,7 +96,8 @@ class Training:
             self.learner.policy.optimizer.load_state_dict(state["optimizer"])
         elif settings.start_from:
             self.learner.policy.adopt(Policy.load(settings.start_from).weights)
-        self._began = time.monotonic() - self.tally.seconds
+        self._saved = time.monotonic()
+        self._began = self._saved - self.tally.seconds
 
     @property
     def progress(self) -> float:
@@ -104,26 +106,33 @@ class Training:
             1, max(tally.seconds / 60 / (recipe.minutes or np.inf), tally.episodes / (recipe.episodes or np.inf))
         )
 
+    @property
+    def _save_due(self) -> bool:
+        return self.tally.episodes > 0 and time.monotonic() - self._saved > CHECKPOINT_SECONDS
+
     def save(self) -> None:
-        self.tally.seconds = time.monotonic() - self._began
+        self._saved = time.monotonic()
+        self.tally.seconds = self._saved - self._began
         with _uninterrupted():
             checkpoint.save(self.settings.out, self.recipe, self.learner, self.tally)
 
-    def _cohorts(self, workers: LocalWorkers) -> Iterator[Episodes]:
+    def _cohorts(self, workers: Workers) -> Iterator[Episodes]:
         """Played cohorts, in the order they were handed out, so that timing does not change what is learned."""
         tally, jobs, lost = self.tally, deque[Any](), 0
         while True:
             while len(jobs) < BACKLOG * workers.count:
                 arguments = (self.recipe, self.settings.device, self.learner.policy.export(), tally.cohorts + len(jobs))
                 jobs.append(workers.submit(play_cohort, *arguments))
+            while self._save_due or not wait([jobs[0]], timeout=1).done:
+                if self._save_due:
+                    self.save()
             try:
-                episodes = workers.result(jobs.popleft(), self.settings.timeout)
+                episodes = jobs.popleft().result()
             except WorkerLost as reason:
                 tally.cohorts, tally.lost_cohorts, lost = tally.cohorts + 1, tally.lost_cohorts + 1, lost + 1
-                if lost == 1:
-                    tqdm.write(f"A worker was lost ({reason}). It is replaced, and its episodes left out.", sys.stderr)
-                if lost > PATIENCE * BACKLOG * workers.count:
-                    raise ChildProcessError(f"{lost} cohorts in a row were lost, the last because {reason}.") from None
+                if lost > PATIENCE * workers.count:
+                    raise ChildProcessError(f"{lost} cohorts in a row were lost. {reason}") from None
+                tqdm.write(f"{reason} It is replaced, and its episodes are left out.", sys.stderr)
                 continue
             tally.cohorts, lost = tally.cohorts + 1, 0
             yield episodes
@@ -147,9 +156,9 @@ class Training:
         learner.logger.record("time/inner_steps_per_second", tally.steps / tally.seconds)
         learner.logger.dump(tally.episodes)
 
-    def run(self, workers: LocalWorkers) -> None:
+    def run(self, workers: Workers) -> None:
         recipe, tally, batch = self.recipe, self.tally, []
-        cohorts, saved = self._cohorts(workers), tally.seconds
+        cohorts = self._cohorts(workers)
         layout = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
         with tqdm(
             total=1.0, initial=self.progress, bar_format=layout, mininterval=1 if sys.stderr.isatty() else 15
@@ -165,9 +174,6 @@ class Training:
                     with _uninterrupted():
                         self._learn(batch)
                     batch = []
-                if tally.seconds - saved > CHECKPOINT_SECONDS:
-                    self.save()
-                    saved = tally.seconds
                 loss = f"loss {np.exp(-tally.gain):.2f}x the uncontrolled run's" if tally.updates else "calibrating"
                 bar.set_postfix_str(f"{tally.episodes:,} episodes, {loss}", refresh=False)
                 bar.update(self.progress - bar.n)
@@ -195,7 +201,8 @@ def train(**flags: Any) -> Tally:
         training = Training(settings, state)
         stack.callback(training.learner.logger.close)
         try:
-            training.run(stack.enter_context(closing(LocalWorkers(settings.workers))))
+            launch = (settings.workers, settings.ray, settings.timeout, settings.task, settings.device)
+            training.run(stack.enter_context(open_workers(*launch)))
         except KeyboardInterrupt:
             training.save()
             raise

@@ -1,0 +1,66 @@
+"""`LHOpt`'s time and state beside torch's optimisers, on a 3.3M-weight model: `python -m benchmarks.overhead [DEVICE]`."""
+
+import sys
+import time
+from collections.abc import Callable
+
+import torch
+from tabulate import tabulate
+from torch import nn
+
+from lhopt_env import LHOpt
+from lhopt_env.optim.slots import model_slots
+from lhopt_env.tasks.models import TransformerLM, next_token_loss
+
+# Steps 1 to 40 of so long a run hold two decisions, and are sampled more often than the rest of it.
+BUDGET, STEPS = 10_000, 40
+
+
+def _muon(model: nn.Module) -> list[torch.optim.Optimizer]:
+    hidden, rest = (
+        [s.weight for s in model_slots(model) if (s.role == "hidden") == wanted] for wanted in (True, False)
+    )
+    return [torch.optim.Muon(hidden, adjust_lr_fn="match_rms_adamw"), torch.optim.AdamW(rest, fused=True)]
+
+
+# For each: its optimisers, and how many steps to time. In bfloat16 a CPU can take seconds over one step of Muon.
+CONTESTANTS: dict[str, tuple[Callable[[nn.Module], list[torch.optim.Optimizer]], int]] = {
+    "fused AdamW and clipping": (lambda model: [torch.optim.AdamW(model.parameters(), fused=True)], STEPS),
+    "LHOpt, adamw": (lambda model: [LHOpt(model, BUDGET, rule="adamw")], STEPS),
+    "LHOpt, shampoo": (lambda model: [LHOpt(model, BUDGET, rule="shampoo")], STEPS),
+    "LHOpt, muon": (lambda model: [LHOpt(model, BUDGET, rule="muon")], STEPS // 4),
+    "torch.optim.Muon and clipping": (_muon, 1),
+}
+
+
+def main() -> None:
+    device, warm_up = torch.device(sys.argv[1] if len(sys.argv) > 1 else "cpu"), 1
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    models = {name: TransformerLM(256, 64, 256, 4, heads=4).to(device) for name in CONTESTANTS}
+    optimizers = {name: make(models[name]) for name, (make, _) in CONTESTANTS.items()}
+    seconds, state = dict.fromkeys(CONTESTANTS, 0.0), dict.fromkeys(CONTESTANTS, 0)
+    for step in range(warm_up + STEPS):
+        batch = [torch.randint(256, (8, 65), device=device)]
+        for name in (name for name, (_, steps) in CONTESTANTS.items() if step < warm_up + steps):
+            start = time.perf_counter()
+            next_token_loss(models[name], batch).backward()
+            if not name.startswith("LHOpt"):
+                nn.utils.clip_grad_norm_(models[name].parameters(), 1.0)
+            for optimizer in optimizers[name]:
+                optimizer.step()
+                optimizer.zero_grad()
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+            seconds[name] += (time.perf_counter() - start) * (step >= warm_up) / CONTESTANTS[name][1]
+            held = (t.nbytes for each in optimizers[name] for tensors in each.state.values() for t in tensors.values())
+            state[name] = max(state[name], sum(held))
+    base = next(iter(CONTESTANTS))
+    rows = [(name, 1000 * seconds[name], seconds[name] / seconds[base], state[name] / state[base]) for name in seconds]
+    print(
+        tabulate(rows, ("Optimiser", "ms a whole step", "over AdamW", "state over AdamW's"), "github", floatfmt=".2f")
+    )
+
+
+if __name__ == "__main__":
+    main()

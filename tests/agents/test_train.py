@@ -1,0 +1,157 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from stable_baselines3.common.logger import Logger
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from agents import workers
+from agents.episodes import WORST, play_cohort, standardise
+from agents.learner import Learner
+from agents.network import inputs
+from agents.recipe import RECIPES, Recipe, read_recipe
+from agents.rollout import play
+from agents.train import resolve, train
+from lhopt_env import Policy
+from lhopt_env.cli import main
+from lhopt_env.tasks.registry import find_task
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """Starting a process takes longer than these trainings do."""
+
+    def submit(self, function, *arguments):
+        job = workers.Future()
+        job.set_result(function(*arguments))
+        return job
+
+    monkeypatch.setattr(workers.Workers, "submit", submit)
+
+
+def summary(folder):
+    return json.loads((folder / "summary.json").read_text())
+
+
+def test_training_learns_to_raise_a_low_rate_and_writes_its_files(mine, tiny, in_process):
+    train(out="run", episodes=16 * 40, ppo_lr=3e-3, **tiny)
+    task, policy = find_task("mine.py:bowl"), Policy.load(mine / "run/policy.safetensors")
+    # The largest move is log 4, and the untrained policy's is zero.
+    assert play(task, policy, 0).infos[-1]["hyperparameters"]["lr"] > 8e-3
+    assert (summary(mine / "run")["episodes"], summary(mine / "run")["steps"]) == (640, 40 * 17 * 8)
+    assert summary(mine / "run")["seconds"] > 0
+    curve = EventAccumulator(str(mine / "run/tensorboard")).Reload().Scalars("rollout/gain_over_neutral")
+    assert curve[-1].value > curve[0].value
+
+
+def test_a_run_is_repeatable_kept_from_harm_and_can_be_continued(mine, tiny, in_process):
+    for out in ("a", "b"):
+        train(out=out, episodes=80, **tiny)
+    first = Policy.load("a/policy.safetensors")
+    assert first.digest == Policy.load("b/policy.safetensors").digest
+    with pytest.raises(FileExistsError, match="holds a run already"):
+        train(out="a", episodes=80, **tiny)
+    with pytest.raises(ValueError, match="has rule='adamw'"):
+        train(out="a", resume=True, rule="muon")
+    assert train(out="a", resume=True, episodes=32, workers=1).episodes == 112
+    train(out="c", start_from="b/policy.safetensors", task=tiny["task"], episodes=1, ppo_lr=1e-9, rule="muon")
+    continued = Policy.load("c/policy.safetensors")
+    assert continued.settings == first.settings | {"rule": "muon"}
+    np.testing.assert_allclose(continued.weights["0.weight"], first.weights["0.weight"], atol=1e-6)
+    (mine / "a/checkpoint.pt").write_bytes(b"cut short")
+    with pytest.raises(ValueError, match="is damaged"):
+        train(out="a", resume=True)
+
+
+def test_imitation_gives_a_controller_that_finds_its_update_size(mine, tiny, in_process):
+    train(out="run", episodes=16 * 8, imitate=0.004, **tiny)
+    # Weights and Adam's steps are both of size one here, so the update size is the rate.
+    last = play(find_task("mine.py:bowl"), Policy.load("run/policy.safetensors"), 0).infos[-1]
+    assert last["hyperparameters"]["lr"] == pytest.approx(0.004, rel=0.35)
+
+
+def test_ppo_sees_the_probabilities_that_the_workers_used_and_no_step_of_a_diverged_member(mine):
+    recipe = Recipe(task=["mine.py:bowl"], decisions=7, cohort_size=30, lr=25.0, shape="constant", rule="sgd")
+    learner = Learner(recipe, Logger(None, []))
+    torch.nn.init.normal_(learner.policy.action_net.weight, std=0.1)
+    episodes = play_cohort(recipe, "cpu", learner.policy.export(), 0)
+    _, chances, _ = learner.policy.evaluate_actions(torch.tensor(inputs(episodes)), torch.tensor(episodes.actions))
+    np.testing.assert_allclose(chances.detach(), episodes.log_probabilities, atol=1e-4)
+    assert episodes.lengths.min() < 7
+    assert episodes.lengths.sum() == len(episodes.actions)
+    assert episodes.rewards[episodes.lengths.argmin()] == episodes.rewards.min()
+
+
+def test_one_wrecked_run_does_not_flatten_the_ranking():
+    scores = standardise(np.array([1.0, 1.1, 1.2, 1.3, -4.6]))
+    assert scores[-1] == WORST
+    assert scores[3] - scores[0] > 1.5
+
+
+@pytest.mark.parametrize("trouble", ["dies", "hangs"])
+def test_a_lost_worker_is_replaced(mine, tiny, trouble):
+    (mine / "trouble").touch()
+    tally = train(out="run", episodes=64, timeout=25, **tiny | {"task": [f"mine.py:{trouble}"]})
+    assert (tally.episodes, tally.lost_cohorts) == (64, 1)
+
+
+def test_an_error_in_a_users_task_keeps_its_traceback_and_leaves_no_run(mine):
+    with pytest.raises(ValueError, match="my own mistake") as caught:
+        main(["train", "--out", "run", "--task", "mine.py:raises", "--workers", "1"])
+    assert "in my_loss" in str(caught.value.__cause__)
+    assert not (mine / "run/checkpoint.pt").exists()
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_a_stopped_run_keeps_its_work_and_resumes(mine, in_process, how):
+    code = (
+        "import sys, agents.train, lhopt_env.cli; agents.train.CHECKPOINT_SECONDS = 0.2; sys.exit(lhopt_env.cli.main())"
+    )
+    flags = ["--out", "run", "--task", "mine.py:bowl", "--workers", "1", "--decisions", "2", "--cohorts", "1"]
+    process = subprocess.Popen([sys.executable, "-c", code, "train", *flags], start_new_session=True)
+    while not (mine / "run/summary.json").exists():
+        assert process.poll() is None
+        time.sleep(0.1)
+    with pytest.raises(FileExistsError, match="Another `lhopt train`"):
+        train(out="run", resume=True)
+    children = psutil.Process(process.pid).children()
+    (os.killpg if how == signal.SIGINT else os.kill)(process.pid, how)
+    assert process.wait(60) == (130 if how == signal.SIGINT else -how)
+    _, alive = psutil.wait_procs(children, 10)
+    assert all(child.status() == psutil.STATUS_ZOMBIE for child in alive)
+    before = summary(mine / "run")["episodes"]
+    assert main(["train", "--out", "run", "--resume", "--episodes", "24", "--workers", "1"]) == 0
+    assert summary(mine / "run")["episodes"] >= before + 24 > 24
+
+
+@pytest.mark.parametrize("path", sorted(RECIPES.glob("*.toml")), ids=lambda path: path.stem)
+def test_built_in_recipes_are_valid(path):
+    assert Recipe.parse(**read_recipe(path.stem)).minutes > 0
+
+
+def test_flags_override_a_recipe_as_windows_saves_it(mine):
+    (mine / "r.toml").write_bytes(b'\xef\xbb\xbfminutes = 2\r\ncohort-size = 5\r\ntask = "digits-mlp"\r\n')
+    settings, _ = resolve({"out": "run", "recipe": "r.toml", "minutes": 3})
+    assert (settings.minutes, settings.cohort_size, settings.task) == (3, 5, ("digits-mlp",))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"minuts = 2", "Did you mean 'minutes'"),
+        (b"minutes = ", "not valid TOML"),
+        ("a=1".encode("utf-16"), "not UTF-8"),
+    ],
+)
+def test_bad_recipes(mine, capsys, content, message):
+    (mine / "r.toml").write_bytes(content)
+    assert main(["train", "--out", "run", "--recipe", "r.toml"]) == 2
+    assert message in capsys.readouterr().err
+    assert not (mine / "run").exists()

@@ -1,0 +1,45 @@
+import pytest
+
+from lhopt_env.cli import main
+
+
+def test_tasks_lists_each_with_a_description(capsys):
+    assert main(["tasks"]) == 0
+    rows = dict(line.split(None, 1) for line in capsys.readouterr().out.splitlines())
+    assert "handwritten digits" in rows["digits-mlp"]
+    assert "family-transformer" in rows
+
+
+def test_run_prints_a_table_and_never_overwrites_its_last_plot(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for _ in range(2):
+        assert main(["run", "diabetes-mlp", "--policy", "adamw", "--lr", "1e-5"]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    uncontrolled, steered = (float(line.split()[-1]) for line in lines[-3:-1])
+    assert steered < uncontrolled
+    assert [path.read_bytes()[1:4] for path in (tmp_path / "runs").iterdir()] == [b"PNG"] * 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["run", "digits-mpl"], "Did you mean 'digits-mlp'"),
+        (["run", "family-recurrent"], "is a family of tasks"),
+        (["run", "absent.py:task"], "There is no file 'absent.py'"),
+        (["run", "noisy-quadratic", "--policy", "absent.safetensors"], "There is no policy file"),
+        (["run", "noisy-quadratic", "--lr", "fast"], "'lr' cannot be 'fast'"),
+        (["train"], "'out' is required"),
+        (["train", "--out", "nowhere", "--resume"], "nothing to resume"),
+    ],
+)
+def test_bad_input_gets_one_line(tmp_path, monkeypatch, capsys, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    assert main(arguments) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+def test_an_unknown_flag_names_the_near_one(capsys):
+    with pytest.raises(SystemExit):
+        main(["train", "--minuts", "3"])
+    assert "Did you mean '--minutes'" in capsys.readouterr().err

@@ -1,0 +1,51 @@
+import json
+import pickle
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from lhopt_env import Policy
+
+
+def test_a_policy_survives_its_file(make_policy, tmp_path):
+    policy = make_policy(rule="muon", actions=["lr", "momentum-head"], decisions=9)
+    policy.save(tmp_path / "p.safetensors")
+    loaded = Policy.load(tmp_path / "p.safetensors")
+    observations = np.random.default_rng(0).normal(size=(5, len(policy.observation_names)))
+    assert loaded.settings == policy.settings
+    assert np.array_equal(loaded.act(observations), policy.act(observations))
+
+
+def test_the_move_is_the_mean_log_factor(make_policy):
+    policy = make_policy(actions=["momentum"])
+    policy.weights["1.weight"][:] = 0
+    policy.weights["1.bias"][:] = np.log([0.1, 0.2, 0.7])
+    assert policy.act(np.zeros(len(policy.observation_names))) == pytest.approx([0.6 * np.log(4 / 3)])
+    with pytest.raises(ValueError, match="make_env"):
+        policy.act(np.zeros(3))
+
+
+def described(policy, **changes):
+    return safetensors.numpy.save(policy.weights, {"lhopt": json.dumps(policy._description() | changes)})
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (lambda policy: b"", "damaged"),
+        (lambda policy: described(policy)[:-40], "damaged"),
+        (lambda policy: described(policy)[:-4] + b"\0\0\0\1", "do not match their checksum"),
+        (lambda policy: pickle.dumps(policy.weights), "not a policy file"),
+        (lambda policy: safetensors.numpy.save(policy.weights), "holds no lhopt policy"),
+        (lambda policy: described(policy, format=2), "format is version 2"),
+        (lambda policy: described(policy, settings={"actions": ["lr"]}), "its observations and actions need"),
+        (lambda policy: described(policy, settings={"rule": "lion"}), "Unknown rule 'lion'"),
+        (lambda policy: described(policy, observation_names=["loss"]), "observation_names do not match"),
+    ],
+)
+def test_a_bad_file_gets_one_clear_error(make_policy, tmp_path, content, message):
+    (tmp_path / "p.safetensors").write_bytes(content(make_policy()))
+    with pytest.raises(ValueError, match=message) as caught:
+        Policy.load(tmp_path / "p.safetensors")
+    assert "p.safetensors" in str(caught.value)
