@@ -18,9 +18,11 @@ from lhopt_env.optim.guard import InvalidGradientError
 from lhopt_env.optim.lhopt import LHOpt
 from lhopt_env.policy import Policy
 from lhopt_env.runs.rewards import Outcome
+from lhopt_env.stock.guard import Guard
+from lhopt_env.stock.monitor import Monitor
 from lhopt_env.tasks.task import Task
 
-__all__ = ["InvalidGradientError", "LHOpt", "Outcome", "Policy", "Snapshot", "Task", "Tracker"]
+__all__ = ["Guard", "InvalidGradientError", "LHOpt", "Monitor", "Outcome", "Policy", "Snapshot", "Task", "Tracker"]
 
 gymnasium.register(
     "LHOpt-v0", entry_point="lhopt_env.environment:LHOptEnv", vector_entry_point="lhopt_env.vector:LHOptVectorEnv"

@@ -1,32 +1,44 @@
 """Collects the outputs of a model's modules."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from observers.shards import is_sharded
+
 
 class Activations:
-    """Keeps the first floating-point output of each module's latest training pass, while `recording` is set."""
+    """Keeps the first floating-point output of each module's latest training pass, while `recording` is set.
 
-    def __init__(self, modules: Mapping[str, nn.Module]) -> None:
-        self.recording = False
-        self._outputs: dict[str, Tensor] = {}
+    By default it keeps a copy, since the next layer may work in place. Of a sharded output it sees this rank's piece.
+    """
+
+    def __init__(self, modules: Mapping[str, nn.Module], reduce: Callable[[Tensor], Any] = torch.clone) -> None:
+        self.recording, self._reduce = False, reduce
+        self._outputs: dict[str, Any] = {}
         self._hooks = [module.register_forward_hook(partial(self._keep, name)) for name, module in modules.items()]
 
     def _keep(self, name: str, module: nn.Module, inputs: Any, output: Any) -> None:
-        if self.recording and module.training:
+        # Inside a compiled graph, reading an output would change what is fused, and so the run's bits.
+        if not torch.compiler.is_compiling() and self.recording and module.training:
             for leaf in pytree.tree_leaves(output):
-                if isinstance(leaf, Tensor) and leaf.is_floating_point():
-                    # A copy, since the next layer may work in place.
-                    self._outputs[name] = leaf.detach().clone()
+                if isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.layout == torch.strided:
+                    values = leaf.detach().to_local() if is_sharded(leaf) else leaf.detach()  # type: ignore[attr-defined]
+                    if values.numel() and not values.is_nested:
+                        self._outputs[name] = self._reduce(values)
                     return
 
-    def take(self) -> dict[str, Tensor]:
+    def take(self) -> dict[str, Any]:
         outputs, self._outputs = self._outputs, {}
         return outputs
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy of the model takes the hooks along, and nobody would take them off again.
+        return vars(self) | {"recording": False, "_outputs": {}}
 
     def remove(self) -> None:
         for hook in self._hooks:

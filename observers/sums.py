@@ -62,7 +62,7 @@ def measure(
     optional = {
         "u_abs": lambda: u.abs(),
         "varying": lambda: (g - p).square() > 2 * variance_threshold,
-        "g_sixth": lambda: g.double().pow(6),
+        "g_sixth": lambda: g.double().square().pow_(3),
     }
     extra = [optional[name]().sum(1, keepdim=True).double() for name in _OPTIONAL if name in needs]
     return torch.cat([row, *extra], dim=1) if extra else row

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -60,16 +62,29 @@ def gradient_share(snapshot: Snapshot) -> np.ndarray:
     return ratio(pull, pull.sum(1, keepdims=True))
 
 
+# These three stand in for lambdas, with which an optimiser could not be pickled.
+def _read_sums(function: Callable[[Sums], np.ndarray], snapshot: Snapshot) -> np.ndarray:
+    return function(snapshot.sums)
+
+
+def _read_run(name: str, snapshot: Snapshot) -> np.ndarray:
+    return snapshot.run[name]
+
+
+def _read_summary(kind: str, snapshot: Snapshot) -> np.ndarray:
+    return snapshot.summaries[kind]
+
+
 def _of_sums(function: Callable[[Sums], np.ndarray], limit: float = LIMIT, needs: str | None = None) -> Tracker:
-    return Tracker(function.__name__.replace("_", "-"), lambda s: function(s.sums), ("scopes",), limit, needs)
+    return Tracker(function.__name__.replace("_", "-"), partial(_read_sums, function), ("scopes",), limit, needs)
 
 
 def _of_run(name: str) -> Tracker:
-    return Tracker(name, lambda s: s.run[name], limit=LIMIT)
+    return Tracker(name, partial(_read_run, name), limit=LIMIT)
 
 
 def _summary(kind: str) -> Tracker:
-    return Tracker(kind, lambda s: s.summaries[kind], ("scopes", "fields"), needs=kind)
+    return Tracker(kind, partial(_read_summary, kind), ("scopes", "fields"), needs=kind)
 
 
 RUN = (
@@ -106,7 +121,7 @@ TRACKERS = {
         Tracker("log-update-size", log_update_size, ("scopes",), LIMIT),
         Tracker("log-weight-growth", log_weight_growth, ("scopes",), LIMIT),
         Tracker("gradient-share", gradient_share, ("scopes",), 1),
-        Tracker("hyperparameters", lambda s: s.hyperparameters, ("actions",), LIMIT),
+        Tracker("hyperparameters", attrgetter("hyperparameters"), ("actions",), LIMIT),
         *map(_of_run, RUN),
         *map(_summary, KINDS),
     )

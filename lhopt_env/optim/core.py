@@ -16,7 +16,7 @@ from lhopt_env.optim.ledger import Ledger
 from lhopt_env.optim.settings import OptimSettings
 from lhopt_env.optim.slots import Slot
 from lhopt_env.optim.trends import Trends
-from lhopt_env.optim.updater import Gradients, Updater, gradient_norms
+from lhopt_env.optim.updater import Gradients, Updater
 from lhopt_env.optim.watcher import Watcher
 from observers.activations import Activations
 
@@ -38,7 +38,8 @@ class InnerOptimizer:
         self.updater = Updater(slots, members, settings, self.hyper)
         self.watcher = Watcher(slots, members, settings, self.updater)
         self.trends = Trends(members)
-        self.book = Ledger(members, steps=(), updates=(), skipped=(), in_a_row=(), window=(), structure=())
+        self.book = Ledger(members, steps=(), updates=(), skipped=(), in_a_row=(), pardoned=(), window=(), structure=())
+        self.patience = 0 if settings.debug else settings.max_consecutive_invalid
         self._ones = np.ones(members)
         self._activations = None
         if "activations" in self.watcher.kinds:
@@ -100,10 +101,28 @@ class InnerOptimizer:
 
     @property
     def out_of_patience(self) -> np.ndarray:
-        return self.book.in_a_row > self.settings.max_consecutive_invalid
+        return self.book.in_a_row > self.patience
 
     def start_epoch(self, rows: np.ndarray) -> None:
         self.book.in_a_row[rows] = 0
+
+    def pardon(self, rows: np.ndarray) -> None:
+        """The invalid step just taken was no fault of the run, as when a float16 loss scale is still too high."""
+        self.book.in_a_row -= rows
+        self.book.pardoned += rows
+        self.trends.pardon(rows)
+
+    @property
+    def blind(self) -> np.ndarray:
+        """Where pardoned steps have so far left no sample to decide on. Moves are dropped there."""
+        return (self.book.pardoned > 0) & ~self.watcher.book.sums.any((1, 2))
+
+    def reads_next_gradient(self) -> bool:
+        """Whether the next step of a single member needs its gradient for more than adding it to the accumulator."""
+        watched = (self.trends.steps + 1) % self._spacing
+        last = self.position + 1 + self.settings.update_cost >= self.clock.budget
+        direct = (self.updater.book.pending == 0) & ((self.hyper.accumulation <= 1) | last)
+        return bool(((watched == 0) | (watched == self._spacing - 1) | direct)[0])
 
     def schedule(self, position: np.ndarray) -> np.ndarray:
         """The base shape's factor on the rate."""
@@ -113,11 +132,16 @@ class InnerOptimizer:
         return trapezoid(position, self.clock.budget, settings.warmup, settings.decay)
 
     @torch.no_grad()
-    def step(self, gradients: Gradients, losses: np.ndarray | None, active: np.ndarray) -> np.ndarray:
-        """Takes one micro-batch's gradients, one per slot, which it may overwrite. Returns where they were valid."""
+    def step(
+        self, gradients: Gradients, losses: np.ndarray | None, active: np.ndarray, norms: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Takes one micro-batch's gradients, one per slot, which it may overwrite. Returns where they were valid.
+
+        A caller that knows better than this rank's gradients gives their `norms`: NaN makes the step invalid.
+        """
         book, updater, watcher = self.book, self.updater, self.watcher
         past_budget = self.finished
-        norms = gradient_norms(gradients, self.members)
+        norms = updater.norms(gradients) if norms is None else norms
         valid = active & np.isfinite(norms)
         book.steps += active
         if valid.all():
@@ -180,7 +204,7 @@ class InnerOptimizer:
         """Applies `[members, actions]` log-factors to `rows`, and opens their next window."""
         book = self.book
         book.window = np.minimum(book.window + rows, self.clock.decisions)
-        self.hyper.move(moves * rows[:, None], self.clock.share[book.window.astype(int)])
+        self.hyper.move(moves * (rows & ~self.blind)[:, None], self.clock.share[book.window.astype(int)])
         self.watcher.next_window(rows)
         self.trends.next_window(rows)
         if self.members == 1:

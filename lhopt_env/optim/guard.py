@@ -1,7 +1,10 @@
 """What is needed to drop an invalid step without a trace."""
 
+from typing import Any
+
 import torch
-from torch import Tensor, nn
+from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 # Running statistics are far smaller than this. Larger buffers are masks and tables, which are not worth a copy a step.
 LARGEST_KEPT_BUFFER = 2**16
@@ -21,17 +24,30 @@ class BufferKeeper:
             for name, buffer in module.named_buffers(recurse=False)
             if buffer.numel() <= LARGEST_KEPT_BUFFER and name not in module._non_persistent_buffers_set
         ]
-        self._kept: list[Tensor] = []
-        self.keep()
+        self._hooks: list[RemovableHandle] = []
+        self.begin()
 
-    def _buffers(self) -> list[Tensor]:
-        return [getattr(module, name) for module, name in self._places]
+    def begin(self) -> None:
+        """Keeps the buffers as they are, or as the model loads them before the next valid step."""
+        self.keep()
+        modules = dict.fromkeys(module for module, _ in self._places)
+        self._hooks = [module.register_load_state_dict_post_hook(self._loaded) for module in modules]
+
+    def _loaded(self, loaded: nn.Module, keys: Any) -> None:
+        for index, (module, name) in enumerate(self._places):
+            if module is loaded:
+                self._kept[index] = getattr(module, name).detach().clone()
 
     def keep(self) -> None:
-        self._kept = [buffer.detach().clone() for buffer in self._buffers()]
+        self.remove()
+        self._kept = [getattr(module, name).detach().clone() for module, name in self._places]
 
     def restore(self) -> None:
         with torch.no_grad():
-            for buffer, kept in zip(self._buffers(), self._kept, strict=True):
-                if buffer.shape == kept.shape:
-                    buffer.copy_(kept)
+            for (module, name), kept in zip(self._places, self._kept, strict=True):
+                if getattr(module, name).shape == kept.shape and not kept.is_meta:
+                    getattr(module, name).copy_(kept)
+
+    def remove(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()

@@ -55,7 +55,7 @@ def inspect(slots: Sequence[Slot], members: int, frozen: Sequence[Slot] = ()) ->
     ww, structures = np.zeros((2, members, len(every)))
     for index, slot in enumerate(every):
         if slot.size:
-            weights = slot.weight.reshape(members, -1)
+            weights = (slot.weight if slot.shard is None else slot.shard.whole(slot.weight)).reshape(members, -1)
             precise = torch.promote_types(weights.dtype, torch.float32)
             ww[:, index] = torch.linalg.vector_norm(weights, dim=1, dtype=precise).double().square().cpu().numpy()
             # In a smaller matrix chance alone can look like training.

@@ -1,6 +1,7 @@
 """`LHOpt`: the inner optimiser and a policy, in the user's own loop."""
 
-import copy
+import dataclasses
+import json
 import math
 import warnings
 from collections.abc import Callable, Iterable
@@ -12,10 +13,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lhopt_env.optim.checkpoint import export_state, import_state
 from lhopt_env.optim.core import InnerOptimizer
-from lhopt_env.optim.guard import BufferKeeper, InvalidGradientError
+from lhopt_env.optim.diagnosis import Sentry, Skip
+from lhopt_env.optim.passes import BackwardPasses
+from lhopt_env.optim.replicas import reconcile
+from lhopt_env.optim.scaling import UsersScaler
 from lhopt_env.optim.settings import OptimSettings
-from lhopt_env.optim.slots import Slot, guess_role, make_slot, model_slots, real_gradient
+from lhopt_env.optim.slots import Slot, guess_role, make_slot, model_slots, unwrap
+from lhopt_env.optim.team import Team, find_team
+from lhopt_env.optim.weights import Weights
 from lhopt_env.policy import Policy, merge_settings, shipped_names
 
 if TYPE_CHECKING:
@@ -23,6 +30,7 @@ if TYPE_CHECKING:
 
 STATE_FORMAT = 1
 _ONLY = np.ones(1, dtype=bool)
+_INVALID = np.array([math.nan])
 
 
 class Agent(Protocol):
@@ -41,15 +49,18 @@ class LHOpt(torch.optim.Optimizer):
         params: A model, its parameters, or parameter groups. A model is best: it shows each parameter's role, and lets
             batch-norm buffers be restored after an invalid step. A group's `lr` is its starting rate, and its
             `weight_decay` is kept.
-        total_steps: The budget, in micro-batches.
+        total_steps: The budget, in calls of `step`.
         policy: "default" for the shipped policy of the rule, a file, a `Policy`, or `None` for no policy.
         **settings: The fields of `OptimSettings`, such as `rule`, `lr` (the starting rate), `weight_decay`,
-            `update_cost` and `max_consecutive_invalid`.
+            `update_cost`, `max_consecutive_invalid` and `debug`.
 
     Attributes:
         history: An entry per decision: its "step" and "progress", the "loss" of the window before it, the
             "observation", the "moves" (log-factors) and the "hyperparameters" that they led to.
     """
+
+    # A GradScaler then calls `step` on overflow too, so that the step counts and the buffers are restored.
+    _step_supports_amp_scaling = True
 
     def __init__(
         self,
@@ -65,10 +76,12 @@ class LHOpt(torch.optim.Optimizer):
         self.total_steps, self.policy = int(total_steps), _find_policy(policy, settings)
         self.settings = OptimSettings.parse(**merge_settings(self.policy.settings if self.policy else {}, settings))
         self.history: list[dict[str, Any]] = []
-        self._model = params if isinstance(params, nn.Module) else None
+        self._model = unwrap(params) if isinstance(params, nn.Module) else None
         self._slots: list[Slot] = []
         self._parameters: list[Tensor] = []
-        self._started = False
+        self._started = self._joined = False
+        self._team: Team | None = None
+        self._scaler = UsersScaler()
         self._warned: set[str] = set()
         self._core: InnerOptimizer = None  # type: ignore[assignment]
         listed = params.parameters() if isinstance(params, nn.Module) else params
@@ -77,8 +90,10 @@ class LHOpt(torch.optim.Optimizer):
         if not any(parameter.requires_grad and parameter.numel() for parameter in self._parameters_in_groups()):
             raise ValueError("There is nothing to train: no parameter requires a gradient.")
         self._build()
-        self._buffers = BufferKeeper(self._model)
-        self._start()
+        self._sentry = Sentry(self._model, self.settings.max_consecutive_invalid, self.settings.debug)
+        self._passes = BackwardPasses(self._parameters)
+        self._core.start(_ONLY)
+        self._publish()
 
     def _parameters_in_groups(self) -> list[Tensor]:
         return [parameter for group in self.param_groups for parameter in group["params"]]
@@ -91,6 +106,7 @@ class LHOpt(torch.optim.Optimizer):
         # Schedulers write to "lr", so the start is kept under a key of its own.
         param_group["start_lr"] = None if param_group.get("lr") is None else float(param_group["lr"])
         if self._core is not None:
+            self._core.updater.settle()
             saved, known = self._core.save(), len(self._slots)
             self._build()
             self._core.load(saved)
@@ -121,11 +137,32 @@ class LHOpt(torch.optim.Optimizer):
                     known.add(parameter)
                     self._slots.append(slot)
                     self._parameters.append(parameter)
+        # A state that is never empty also keeps distributed checkpointing from making a step up to fill it.
+        self.state.update(
+            (parameter, slot.state) for parameter, slot in zip(self._parameters, self._slots, strict=True)
+        )
+        self._weights = Weights(self._parameters, self._slots)
         self._core = InnerOptimizer(list(self._slots), 1, self.total_steps, self.settings, self._model)
 
-    def _start(self) -> None:
-        self._core.start(_ONLY)
-        self._publish()
+    def _join(self) -> None:
+        """Before a process's first step: since the constructor the model may have been loaded, moved or wrapped."""
+        own = set(self._parameters)
+        self._team = find_team(self._parameters_in_groups())
+        idle = all(parameter.grad is None for parameter in own)
+        lost = idle and self._model is not None and own.isdisjoint(self._model.parameters())
+        if lost or own != set(self._parameters_in_groups()):
+            raise ValueError("The parameters were replaced after this LHOpt was made. Shard the model first.")
+        if self._team is not None:
+            self._team.check_agreement(
+                parameters=[slot.shape for slot in self._slots],
+                total_steps=self.total_steps,
+                step=int(self._core.book.steps[0]),
+                **self.settings.model_dump(exclude={"observers"}),
+            )
+        self._weights = Weights(self._parameters, self._slots)
+        if not self._started:
+            self._core.start(_ONLY)
+        self._started = self._joined = True
 
     def _publish(self) -> None:
         """Shows each group's rate under "lr", where loggers look for it."""
@@ -139,7 +176,7 @@ class LHOpt(torch.optim.Optimizer):
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
-            warnings.warn(message, stacklevel=4)
+            warnings.warn(message, stacklevel=7)
 
     def step(self, closure: Callable[[], Any] | None = None, *, loss: Tensor | float | None = None) -> Any:  # type: ignore[override]
         """Takes this micro-batch's gradients. The loss is optional: it is recorded, and a policy may read it."""
@@ -147,38 +184,67 @@ class LHOpt(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 result = closure()
-        value = _as_number(result if loss is None else loss)
-        core = self._core
-        if [group["lr"] for group in self.param_groups] != self._published:
-            self._warn_once("LHOpt sets its own learning rate, and ignores the one that a scheduler wrote.")
-        if not self._started:
-            # Weights may have been loaded or initialised since the constructor.
-            self._started = True
-            core.start(_ONLY)
-        if self.finished:
-            self._warn_once(f"The loop has outlasted total_steps={self.total_steps}. LHOpt goes on at a small rate.")
-        valid = core.step([real_gradient(parameter) for parameter in self._parameters], value, _ONLY)[0]
+        self._step(result if loss is None else loss)
+        return result
+
+    @torch._disable_dynamo
+    def _step(self, loss: Any) -> None:
+        core, value = self._core, _as_number(loss)
+        if not self._joined:
+            self._join()
+        self._check_loop()
+        gradients, team, scaled = self._weights.gradients(), self._team, "found_inf" in vars(self)
+        invalid, overflow = self._scaler.unscale(self, gradients) if scaled else (False, False)
+        norms = reconcile(core, gradients, team, scaled) if team is not None and team.wrappers else None
+        # With no gradient at all the loop has left a batch out. That uses up the step, and is no fault.
+        idle = all(gradient is None for gradient in gradients)
+        shared = value if team is None else self._shared_loss(value, team)
+        valid = core.step(gradients, shared, _ONLY, _INVALID if invalid or idle else norms)[0]
+        self._weights.write()
+        skip = None
         if valid:
-            self._buffers.keep()
+            self._sentry.accept()
+        elif idle:
+            core.pardon(_ONLY)
+            core.book.skipped -= 1
         else:
-            self._buffers.restore()
-        for parameter, slot in zip(self._parameters, self._slots, strict=True):
-            if slot.state:
-                self.state[parameter] = slot.state
+            skip = self._sentry.reject_step(core, gradients, value, overflow, team.ranks if team else None)
         if core.window_over[0] and not self.finished:
             self._decide()
         self._publish()
-        if core.out_of_patience[0]:
-            raise InvalidGradientError(
-                f"The gradient was not finite in {int(core.book.in_a_row[0])} steps in a row, and "
-                f"max_consecutive_invalid is {self.settings.max_consecutive_invalid}. None of them changed the weights."
+        if skip is not None:
+            self._sentry.announce(skip)
+
+    def _check_loop(self) -> None:
+        if [group["lr"] for group in self.param_groups] != self._published:
+            self._warn_once("LHOpt sets its own learning rate, and ignores the one that a scheduler wrote.")
+        if self.finished:
+            self._warn_once(f"The loop has outlasted total_steps={self.total_steps}. LHOpt goes on at a small rate.")
+        if self._passes.counting and (passes := self._passes.at_step()) > 1:
+            self._warn_once(
+                f"The loop accumulates {passes} backward passes for each call of step(). LHOpt counts the calls, so "
+                f"total_steps={self.total_steps} stands for {passes * self.total_steps} batches. If the run has only "
+                f"{self.total_steps}, divide total_steps by {passes}, or its rate will never decay."
             )
-        return result
+
+    def _shared_loss(self, value: np.ndarray | None, team: Team) -> np.ndarray | None:
+        """A loss that only goes into the history is pooled once a window. One that steers must be in a checkpoint."""
+        if self.policy is None or all(isinstance(o, str) and "loss" not in o for o in self.settings.observers):
+            return value
+        count, total = team.ranks.sum(np.zeros(2) if value is None else np.array([1, value[0]]))
+        return np.array([total / count]) if count else None
 
     def _decide(self) -> None:
-        core = self._core
+        core, team = self._core, self._team
+        if team is not None:
+            core.trends.pool_losses(team.ranks)
         observation = core.observe()[0]
-        moves = np.zeros(len(self.settings.actions)) if self.policy is None else self.policy.act(observation)
+        moves = np.zeros(len(self.settings.actions))
+        if self.policy is not None and not core.blind[0]:
+            moves = self.policy.act(observation)
+            if team is not None:
+                # A policy may draw random numbers, and machines may round differently.
+                moves = team.ranks.first(np.asarray(moves))
         loss, seen = core.trends.loss()
         core.decide(np.asarray(moves, dtype=float)[None], _ONLY)
         self.history.append(
@@ -206,6 +272,11 @@ class LHOpt(torch.optim.Optimizer):
         return int(self._core.book.skipped[0])
 
     @property
+    def skips(self) -> list[Skip]:
+        """The latest 100 skipped steps."""
+        return self._sentry.skips
+
+    @property
     def hyperparameters(self) -> dict[str, float]:
         """The current value for each action, before the base schedule."""
         return {name: value[0].item() for name, value in self._core.hyperparameters().items()}
@@ -225,45 +296,65 @@ class LHOpt(torch.optim.Optimizer):
         return {"total_steps": self.total_steps, "rule": self.settings.rule, "actions": list(self.settings.actions)}
 
     def state_dict(self) -> dict[str, Any]:
+        if self._core.updater.apart is not None:
+            self._warn_once(
+                "The gradients accumulated under no_sync are this rank's alone, so a run resumed from this state will "
+                "differ a little. Take the step before a checkpoint outside no_sync."
+            )
         state = super().state_dict()
-        # Frameworks carry only "state" and "param_groups", and torch casts whatever is in "state".
-        state["param_groups"][0]["lhopt"] = self._identity() | {
-            "format": STATE_FORMAT,
+        for index, parameter, slot, transform in self._indexed(state):
+            state["state"][index] = export_state(slot, transform, parameter.requires_grad and not self._started)
+        run = {
             "started": self._started,
             "roles": [slot.role for slot in self._slots],
             "core": self._core.save(),
-            "history": copy.deepcopy(self.history),
+            "history": self.history,
+            "skips": self.skips,
+            "scaler": dataclasses.asdict(self._scaler),
         }
+        # Frameworks carry only "state" and "param_groups". As one string, `run` is not taken apart by any of them.
+        state["param_groups"][0]["lhopt"] = self._identity() | {"format": STATE_FORMAT, "run": json.dumps(run)}
         return state
+
+    def _indexed(self, state_dict: dict[str, Any]) -> list[tuple[Any, Tensor, Slot, Any]]:
+        """Each parameter's key in `state_dict["state"]`, the parameter, its slot and its transform."""
+        keys = [key for group in state_dict["param_groups"] for key in group["params"]]
+        key_of = dict(zip(self._parameters_in_groups(), keys, strict=True))
+        rows = zip(self._parameters, self._slots, self._core.updater.transforms, strict=True)
+        return [(key_of[parameter], parameter, slot, transform) for parameter, slot, transform in rows]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         saved = state_dict["param_groups"][0].get("lhopt")
         if saved is None:
-            raise ValueError("This state was not saved by LHOpt, so it holds no clock and no decisions to resume from.")
+            raise ValueError(
+                "This state was not saved by LHOpt, or was flattened (flatten_optimizer_state_dict), so it holds no "
+                "clock and no decisions to resume from."
+            )
         if saved["format"] != STATE_FORMAT:
             raise ValueError(f"The state has format {saved['format']}, and this release reads format {STATE_FORMAT}.")
         for key, value in self._identity().items():
             if saved[key] != value:
                 raise ValueError(f"The state was saved with {key}={saved[key]!r}, but this LHOpt has {value!r}.")
-        super().load_state_dict(state_dict)
+        run = json.loads(saved["run"])
+        # torch would cast the tensors to their parameter's dtype, and share their memory.
+        super().load_state_dict(state_dict | {"state": {}})
         del self.param_groups[0]["lhopt"]
-        indices = [index for group in state_dict["param_groups"] for index in group["params"]]
-        stored = dict(zip(self._parameters_in_groups(), indices, strict=True))
-        for parameter, slot, role in zip(self._parameters, self._slots, saved["roles"], strict=True):
-            # Copied from the originals: torch's own loading would share their memory.
-            tensors = state_dict["state"].get(stored[parameter], {})
-            slot.state = {name: tensor.to(slot.weight.device, copy=True) for name, tensor in tensors.items()}
+        for slot, role in zip(self._slots, run["roles"], strict=True):
             slot.role = role
-            if slot.state:
-                self.state[parameter] = slot.state
         self._build()
-        self._core.load(saved["core"])
-        self._started, self.history = saved["started"], copy.deepcopy(saved["history"])
-        self._buffers.keep()
+        for index, _, slot, transform in self._indexed(state_dict):
+            slot.state.clear()
+            if run["started"]:
+                slot.state.update(import_state(slot, transform, state_dict["state"].get(index, {})))
+        self._core.load(run["core"])
+        self._started, self._joined, self.history = run["started"], False, run["history"]
+        self._scaler = UsersScaler(**run["scaler"])
+        self._sentry.skips = [Skip(step, tuple(modules), *rest) for step, modules, *rest in run["skips"]]
+        self._sentry.buffers.begin()
         self._publish()
 
     def __getstate__(self) -> dict[str, Any]:
-        # torch keeps only its own three attributes. Hooks, and the wrapper that a scheduler puts on `step`, stay behind.
+        # torch keeps only its own three attributes. Hooks, and a scheduler's wrapper of `step`, stay behind.
         return {key: value for key, value in vars(self).items() if not key.startswith("_optimizer_") and key != "step"}
 
 

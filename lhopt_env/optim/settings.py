@@ -114,6 +114,8 @@ class OptimSettings(PolicySettings):
     """The budget that each update uses up, in micro-batches."""
     max_consecutive_invalid: int = Field(10, ge=0)
     """Invalid steps in a row that are skipped. One more ends the run."""
+    debug: bool = False
+    """End the run at its first invalid step, and say where the first bad value arose. This is slow."""
     muon_dtype: Literal["float32", "bfloat16"] | None = None
     """The precision of the orthogonalisation. By default bfloat16 on CUDA and float32 elsewhere."""
 

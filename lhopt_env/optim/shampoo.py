@@ -98,7 +98,7 @@ class Shampoo:
         self._left, self._right = Side("left", matrix[0], most_numbers), Side("right", matrix[1], most_numbers)
         self._compact = compact
 
-    def _begin(self, slot: Slot, members: int) -> None:
+    def begin(self, slot: Slot, members: int) -> None:
         momentum = slot.state["momentum"]
         dtype = torch.bfloat16 if self._compact else momentum.dtype
         slot.state["direction"] = torch.zeros_like(momentum, dtype=dtype)
@@ -116,7 +116,7 @@ class Shampoo:
         state, left, right, members = slot.state, self._left, self._right, stack.members
         refresh = stack.refresh
         if "direction" not in state:
-            self._begin(slot, members)
+            self.begin(slot, members)
             refresh = torch.arange(members, device=gradient.device)
         if refresh is not None:
             # A run that has just begun has zero roots, and starts from the identity.

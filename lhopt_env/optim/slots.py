@@ -10,8 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from lhopt_env.names import unknown
+from observers.shards import Shard, is_sharded
 
 ROLES = ("hidden", "embedding", "head", "vector")
+_HEAD = re.compile(r"(module\.)*\w*(heads?|classifier)(\.\w+)?\.weight")
 
 
 @dataclass(eq=False)
@@ -19,7 +21,7 @@ class Slot:
     """One parameter of every member."""
 
     weight: Tensor
-    """The parameter itself in a run of one member, else `[members, weights]`."""
+    """In a run of one member the parameter, or this rank's piece of it. Else `[members, weights]`."""
     shape: tuple[int, ...]
     """One member's shape."""
     role: str
@@ -31,6 +33,7 @@ class Slot:
     """A weight decay of its own, which no action moves."""
     trainable: bool = True
     state: dict[str, Tensor] = field(default_factory=dict)
+    shard: Shard | None = None
 
     @property
     def size(self) -> int:
@@ -43,10 +46,22 @@ class Slot:
         return rows, self.size // rows
 
 
-def make_slot(parameter: Tensor, role: str, names: tuple[str, ...]) -> Slot:
+def _as_real(parameter: Tensor) -> Tensor:
     """A complex parameter is optimised as its real and imaginary parts."""
-    weight = torch.view_as_real(parameter.detach()) if parameter.is_complex() else parameter
-    return Slot(weight, tuple(weight.shape), role, names, trainable=parameter.requires_grad)
+    return torch.view_as_real(parameter.detach()) if parameter.is_complex() else parameter
+
+
+def own_values(parameter: Tensor, shard: Shard | None) -> Tensor:
+    """The real numbers that this rank stores of a parameter, not copied."""
+    return _as_real(parameter) if shard is None else shard.own(_as_real(parameter))
+
+
+def make_slot(parameter: Tensor, role: str, names: tuple[str, ...]) -> Slot:
+    real = _as_real(parameter)
+    shard = Shard(real) if is_sharded(real) else None
+    return Slot(
+        own_values(parameter, shard), tuple(real.shape), role, names, trainable=parameter.requires_grad, shard=shard
+    )
 
 
 def real_gradient(parameter: Tensor) -> Tensor | None:
@@ -75,15 +90,16 @@ def model_slots(model: nn.Module) -> list[Slot]:
                 tables.add(parameter)
             elif parameter.ndim > 1:
                 last = parameter
+    # A framework's module may hold the whole network under one name.
+    tops = {paths[0][: paths[0].find(".") + 1] for paths in names.values()}
+    wrapper = tops.pop() if len(tops) == 1 else ""
     slots = []
     for parameter, paths in names.items():
         if parameter.ndim < 2:
             role = "vector"
         elif parameter in tables:
             role = "embedding"
-        elif parameter is last or re.fullmatch(
-            r"(module\.|_orig_mod\.)*\w*(heads?|classifier)(\.\w+)?\.weight", paths[0]
-        ):
+        elif parameter is last or any(_HEAD.fullmatch(plain_path(p)) for p in (paths[0], paths[0][len(wrapper) :])):
             role = "head"
         else:
             role = "hidden" if _is_matrix(parameter) else "vector"
@@ -101,9 +117,22 @@ def guess_role(parameter: Tensor, last: bool) -> str:
         rows, columns = parameter.shape
         has_vocabulary = rows >= 4096 and rows > 8 * columns
         # nn.Embedding starts at unit variance, and no layer that sums over its inputs does.
-        if has_vocabulary or (columns >= 8 and 0.85 < float(parameter.detach().float().std()) < 1.15):
+        values = parameter.detach().full_tensor() if is_sharded(parameter) else parameter.detach()  # type: ignore[attr-defined]
+        if has_vocabulary or (columns >= 8 and 0.85 < float(values.float().std()) < 1.15):
             return "embedding"
     return "hidden"
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The model inside DDP and `torch.compile`."""
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return unwrap(model.module)
+    return unwrap(model.get_submodule("_orig_mod")) if "_orig_mod" in model._modules else model
+
+
+def plain_path(path: str) -> str:
+    """A path without what compiling and activation checkpointing add to it."""
+    return ".".join(part for part in path.split(".") if part not in ("_orig_mod", "_checkpoint_wrapped_module"))
 
 
 def in_module(path: str, module: str) -> bool:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from lhopt_env.optim.ledger import Ledger
+from observers.ranks import Ranks
 from observers.statistics import ratio
 
 _STEPS, _VALID, _LOSSES, _LOSS, _NORMS, _LOG_NORM, _LOG_NORM_SQUARED, _UPDATES, _CLIPPED = range(9)
@@ -32,6 +33,14 @@ class Trends:
             counted = valid & np.isfinite(losses)
             window[:, _LOSSES] += counted
             window[:, _LOSS] += np.where(counted, losses, 0)
+
+    def pardon(self, rows: np.ndarray) -> None:
+        """Takes the last step out of the share of skipped ones."""
+        self.book.window[:, _VALID] += rows
+
+    def pool_losses(self, ranks: Ranks) -> None:
+        """Makes this window's loss the mean over the ranks."""
+        self.book.window[:, [_LOSSES, _LOSS]] = ranks.sum(self.book.window[:, [_LOSSES, _LOSS]]) / ranks.size
 
     def add_update(self, due: np.ndarray, clipped: np.ndarray) -> None:
         self.book.window[:, _UPDATES] += due

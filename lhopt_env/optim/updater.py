@@ -8,11 +8,14 @@ from torch import Tensor
 
 from lhopt_env.optim.hyperparameters import Hyperparameters
 from lhopt_env.optim.ledger import Ledger
-from lhopt_env.optim.rules import ADAM, RULES
+from lhopt_env.optim.rules import RULES, Adam
 from lhopt_env.optim.settings import OptimSettings
 from lhopt_env.optim.shampoo import FIRST_REFRESHES, REFRESH_STEPS
+from lhopt_env.optim.sharding import across_shards
 from lhopt_env.optim.slots import Slot
 from lhopt_env.optim.transform import Coefficients, Stack
+from observers.ranks import Ranks
+from observers.shards import Shards
 
 Gradients = Sequence[Tensor | None]
 
@@ -32,7 +35,7 @@ def gradient_norms(gradients: Gradients, members: int) -> np.ndarray:
         parts = torch.stack(torch._foreach_norm(present))[None]
     else:
         parts = torch.stack([torch.linalg.vector_norm(gradient, dim=1) for gradient in present], dim=1)
-    norms = np.sqrt(np.square(parts.cpu().numpy(), dtype=float).sum(1))
+    norms = np.sqrt(np.square(parts.to("cpu", torch.float64).numpy()).sum(1))
     # Squares of finite values overflow above 1e19 and vanish below 1e-19.
     for row in np.flatnonzero(~(norms < np.inf) | (norms < 1e-15)):
         rows = [gradient.reshape(members, -1)[row] for gradient in present]
@@ -44,7 +47,13 @@ class Updater:
     def __init__(self, slots: Sequence[Slot], members: int, settings: OptimSettings, hyper: Hyperparameters) -> None:
         self._slots, self._members, self._settings, self._hyper = slots, members, settings, hyper
         weights = sum(slot.size for slot in slots)
-        self.transforms = [RULES[settings.rule](slot, settings.scale_free, weights) for slot in slots]
+        self.transforms = [
+            across_shards(RULES[settings.rule](slot, settings.scale_free, weights), slot) for slot in slots
+        ]
+        shards = [slot.shard for slot in slots]
+        self.shards = Shards(shards, Ranks(None, slots[0].weight.device)) if any(shards) else None
+        self.apart: Ranks | None = None
+        """The ranks over which the accumulated gradients have yet to be averaged."""
         self._root_size = max(1, sum(slot.size for slot in slots if slot.trainable)) ** 0.5
         self._dtype = getattr(torch, settings.muon_dtype) if settings.muon_dtype else None
         each = (len(slots),)
@@ -64,6 +73,21 @@ class Updater:
         """`[members]`: the geometric mean of recent clipped norms, or 1 before the first."""
         return np.exp(self.book.log_norm / np.maximum(self.book.norm_weight, 1e-30))
 
+    def norms(self, gradients: Gradients) -> np.ndarray:
+        """`gradient_norms`, over all ranks where the parameters are sharded."""
+        if self.shards is None:
+            return gradient_norms(gradients, self._members)
+        shares, squares = self.shards.shares, np.zeros(1)
+        for share in np.unique(shares):
+            squares += share * gradient_norms([gradients[index] for index in np.flatnonzero(shares == share)], 1) ** 2
+        return np.sqrt(self.shards.ranks.sum(squares))
+
+    def settle(self) -> None:
+        """Averages what the ranks have accumulated apart."""
+        if self.apart is not None:
+            self.apart.average(slot.state.get("accumulated") for slot in self._slots)
+            self.apart = None
+
     def accumulate(self, gradients: Gradients, valid: np.ndarray) -> None:
         """Adds gradients whose invalid rows are zero."""
         self.book.pending += valid
@@ -75,9 +99,10 @@ class Updater:
 
     def apply_accumulated(self, due: np.ndarray, schedule: np.ndarray, steps: np.ndarray) -> np.ndarray:
         """`apply` of the mean of what the members `due` have accumulated."""
+        self.settle()
         sums = [slot.state.get("accumulated") for slot in self._slots]
         counts = np.maximum(self.book.pending, 1)
-        clipped = self.apply(sums, gradient_norms(sums, self._members) / counts, due, schedule, steps, 1 / counts)
+        clipped = self.apply(sums, self.norms(sums) / counts, due, schedule, steps, 1 / counts)
         self.book.pending[due] = 0
         for slot, total in zip(self._slots, sums, strict=True):
             if total is not None and self.book.pending.any():
@@ -127,14 +152,14 @@ class Updater:
             if transform.buffers[0] not in slot.state:
                 slot.state.update({name: torch.zeros_like(slot.weight) for name in transform.buffers})
             k = Coefficients(*numbers)
-            if transform is ADAM and self._members == 1 and _fusable(slot, gradient, factor):
+            if type(transform) is Adam and self._members == 1 and _fusable(slot, gradient, factor):
                 batch = fused.setdefault((k, factor, gradient.dtype, gradient.device), ([], []))
                 batch[0].append(slot)
                 batch[1].append(gradient)
             else:
                 transform.update(slot, gradient * factor, k, stack)
         for (k, factor, _, _), (slots, batch_gradients) in fused.items():
-            ADAM.update_fused(slots, batch_gradients, k, factor)
+            Adam.update_fused(slots, batch_gradients, k, factor)
         return clipped
 
     def _indices(self, rows: np.ndarray) -> Tensor:
@@ -186,7 +211,7 @@ class Updater:
             mean = gradient.reshape(self._members, -1) * factor
             clipped |= (mean.abs() > limit).any(1).cpu().numpy()
             results.append(mean.clamp_(-limit, limit).reshape(gradient.shape))
-        return results, clipped
+        return results, clipped if self.shards is None else self.shards.ranks.sum(clipped) > 0
 
 
 def _fusable(slot: Slot, gradient: Tensor, factor: float) -> bool:

@@ -38,6 +38,11 @@ class Watcher:
         self.layout = observation_layout(settings)
         self._needs = {as_tracker(observer).needs for observer in settings.observers} - {None}
         self.kinds = [kind for kind in KINDS if kind in self._needs]
+        if self.kinds and updater.shards is not None:
+            raise ValueError(
+                f"The tracker {self.kinds[0]!r} has quantiles, which do not add up over the shards of a parameter. "
+                "Leave it out of `observers`."
+            )
         self._fields = summary_fields(settings)
         self._membership = np.stack([membership(slots, scope) for scope in settings.scopes], axis=1).astype(float)
         self.book = Ledger(
@@ -94,6 +99,8 @@ class Watcher:
         if not indices:
             return
         sums = collect(measured, self._sizes[indices], self._needs)
+        if self._updater.shards is not None:
+            sums[0, :, _SIZE + 1 :] = self._updater.shards.add_up(sums[0, :, _SIZE + 1 :], indices)
         # Correcting the two sums spares a pass over the momentum.
         correction = np.maximum(self._updater.book.correction[:, indices], 1e-4)
         sums[..., Sums._fields.index("mm")] /= correction**2

@@ -26,7 +26,7 @@ class Launcher:
         if settings.module_scopes:
             # Modules can only be checked against a model. Doing so now puts the error where the mistake was made.
             task = self.draw(0)
-            learner = Single(task, 0, self.device)
+            learner = Single(task, 0, self.device, settings)
             InnerOptimizer(learner.slots, 1, task.steps, settings, learner.model)
 
     def draw(self, seed: int) -> Task:
@@ -34,16 +34,18 @@ class Launcher:
 
     def single(self, seed: int, task: Task | None = None) -> Run:
         task, optim = self.settings.adapt(task or self.draw(seed))
-        return Run(task, Single(task, seed, self.device), optim, self.settings)
+        return Run(task, Single(task, seed, self.device, optim), optim, self.settings)
 
     def cohort(self, seeds: Sequence[int], shared: bool, stack: bool = True) -> list[Run]:
         """Runs for `seeds`, in order, on the first seed's task: one run of them all if they can be stacked."""
         drawn = self.draw(seeds[0])
-        if stack and len(seeds) > 1 and drawn.model not in self._unstackable:
+        if stack and not self.settings.debug and len(seeds) > 1 and drawn.model not in self._unstackable:
             task, optim = self.settings.adapt(drawn)
             try:
                 if any(as_tracker(observer).needs == "activations" for observer in optim.observers):
                     raise CannotStack("its activations are tracked")
+                if task.autocast == torch.float16:
+                    raise CannotStack("in float16 each member has a loss scale of its own")
                 learners = Stacked(task, seeds, self.device, shared, self._graphs, optim)
                 return [Run(task, learners, optim, self.settings)]
             except CannotStack as reason:

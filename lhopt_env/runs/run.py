@@ -17,6 +17,7 @@ from lhopt_env.tasks.task import Task
 
 # Windows in a row that the loss must stay past the divergence limit. One alone may be a spike that mends.
 PATIENCE = 2
+UNDIAGNOSED = "A gradient was not finite. A stack does not record where: set stack=False, or debug=True."
 
 
 class Run:
@@ -84,7 +85,10 @@ class Run:
                 if learners.new_epoch.any():
                     optimizer.start_epoch(active & learners.new_epoch)
                 valid = optimizer.step(gradients, losses, active)
-                learners.commit(valid)
+                if isinstance(learners, Single):
+                    learners.commit(valid, gradients, losses, optimizer)
+                else:
+                    learners.commit(valid)
                 if unmeasured:
                     book.origin = np.where(np.isnan(book.origin) & valid & np.isfinite(losses), losses, book.origin)
         loss, _ = optimizer.trends.loss()
@@ -125,6 +129,10 @@ class Run:
         infos, settings = _by_member(columns), _by_member(self.optimizer.hyperparameters())
         for info, hyperparameters in zip(infos, settings, strict=True):
             info["hyperparameters"] = hyperparameters
+            if isinstance(self.learners, Single):
+                info["diagnosis"] = self.learners.diagnosis
+            else:
+                info["diagnosis"] = UNDIAGNOSED if info["skipped_steps"] else ""
         if self.ended.any():
             final = np.where(self.diverged, np.nan_to_num(self._limit(), nan=1e30, posinf=1e30), self._book.loss)
             for member in np.flatnonzero(self.ended):

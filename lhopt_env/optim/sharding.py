@@ -1,0 +1,47 @@
+"""Update rules on parameters that are split over ranks."""
+
+import dataclasses
+
+from torch import Tensor
+
+from lhopt_env.optim.rules import Adam, PlainSgd, Sgd
+from lhopt_env.optim.slots import Slot
+from lhopt_env.optim.transform import Coefficients, Stack, Transform
+
+
+def weight_shaped(transform: Transform) -> tuple[str, ...]:
+    """The state that is split as the weight is. All ranks hold the rest in full."""
+    return (*transform.buffers, "direction", "previous", "accumulated", "master")
+
+
+class Gathered:
+    """Runs a transform that needs the whole matrix: orthogonalising a shard is not orthogonalising the matrix.
+
+    One matrix at a time is gathered. Every rank makes the same update, and keeps its own piece.
+    """
+
+    def __init__(self, transform: Transform) -> None:
+        self.transform, self.buffers = transform, transform.buffers
+
+    def update(self, slot: Slot, gradient: Tensor, k: Coefficients, stack: Stack) -> None:
+        shard, pieces = slot.shard, slot.state
+        assert shard is not None
+        gathered = {name: shard.whole(pieces[name]) for name in self.buffers if name != "direction"}
+        if "direction" in pieces:
+            # An update only writes it.
+            gathered["direction"] = pieces["direction"].new_empty(slot.shape)
+        whole = dataclasses.replace(slot, weight=shard.whole(slot.weight), state=pieces | gathered, shard=None)
+        self.transform.update(whole, shard.whole(gradient), k, stack)
+        slot.weight.copy_(shard.own(whole.weight))
+        for name, tensor in whole.state.items():
+            is_whole = name in gathered or (name not in pieces and name in weight_shaped(self))
+            pieces[name] = shard.own(tensor).clone() if is_whole else tensor
+
+    def direction(self, slot: Slot, k: Coefficients) -> Tensor:
+        return self.transform.direction(slot, k)
+
+
+def across_shards(transform: Transform, slot: Slot) -> Transform:
+    if slot.shard is None or slot.shard.pieces == 1 or type(transform) in (Adam, Sgd, PlainSgd):
+        return transform
+    return Gathered(transform)
