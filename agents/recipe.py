@@ -38,6 +38,8 @@ class Recipe(PolicySettings):
     """The share of batches to poison with NaN."""
     lr: float | None = Field(None, gt=0)
     """The inner jobs' starting rate, in place of each task's own."""
+    steps: int | None = Field(None, ge=1)
+    """The inner jobs' budget, in place of each task's own."""
     layers: tuple[PositiveInt, ...] = Field((64, 64), min_length=1)
     """The widths of the policy's hidden layers."""
     ppo_lr: float = Field(1e-3, gt=0)
@@ -53,7 +55,7 @@ class Recipe(PolicySettings):
         return PolicySettings(**{name: getattr(self, name) for name in PolicySettings.model_fields})
 
     def env_settings(self, device: str) -> EnvSettings:
-        own = {"task": self.task or None, "lr": self.lr, "fault_rate": self.fault_rate, "device": device}
+        own = self.model_dump(include={"lr", "fault_rate", "steps"}) | {"task": self.task or None, "device": device}
         return EnvSettings.parse(**self.policy_settings().model_dump(), **own, reward="terminal")
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from observers import statistics
-from observers.statistics import log_ratio, ratio
+from observers.statistics import log_ratio
 from observers.summaries import KINDS
 from observers.sums import Sums
 
@@ -54,12 +54,6 @@ def log_update_size(snapshot: Snapshot) -> np.ndarray:
 def log_weight_growth(snapshot: Snapshot) -> np.ndarray:
     """log |w| / |w at the start|."""
     return log_ratio(snapshot.sums.ww, snapshot.first_ww) / 2
-
-
-def gradient_share(snapshot: Snapshot) -> np.ndarray:
-    """|g| |w| of the scope over its sum over the scopes: where a relative change of the weights moves the loss most."""
-    pull = np.sqrt(snapshot.sums.gg * snapshot.sums.ww)
-    return ratio(pull, pull.sum(1, keepdims=True))
 
 
 # These three stand in for lambdas, with which an optimiser could not be pickled.
@@ -120,7 +114,6 @@ TRACKERS = {
         _of_sums(statistics.log_second_over_sixth_moment, LIMIT_WITH_UNITS, "g_sixth"),
         Tracker("log-update-size", log_update_size, ("scopes",), LIMIT),
         Tracker("log-weight-growth", log_weight_growth, ("scopes",), LIMIT),
-        Tracker("gradient-share", gradient_share, ("scopes",), 1),
         Tracker("hyperparameters", attrgetter("hyperparameters"), ("actions",), LIMIT),
         *map(_of_run, RUN),
         *map(_summary, KINDS),

@@ -23,6 +23,8 @@ class EnvSettings(OptimSettings):
     """A run whose loss stays past this multiple of its first has diverged. The lowest return is minus its log."""
     fault_rate: float | None = Field(None, ge=0, le=1)
     """The share of batches to poison with NaN, in place of the task's own."""
+    steps: int | None = Field(None, ge=1)
+    """The budget, in place of the task's own."""
     device: str = "cpu"
     """Where the inner job runs."""
 
@@ -44,8 +46,7 @@ class EnvSettings(OptimSettings):
 
     def adapt(self, task: Task) -> tuple[Task, OptimSettings]:
         """The task and the optimiser's settings, each with what the other has to say."""
-        if self.fault_rate is not None:
-            task = dataclasses.replace(task, fault_rate=self.fault_rate)
+        task = dataclasses.replace(task, **self.model_dump(include={"fault_rate", "steps"}, exclude_none=True))
         return task, self.model_copy(update={"lr": self.lr or task.lr})
 
 

@@ -74,7 +74,7 @@ def _task(
         held_out(*(tensor[:validation] for tensor in tensors)),
         steps=steps,
         name=name,
-        lr=_log_uniform(rng, 5e-6, 0.2) if rng.random() < 0.5 else None,
+        lr=_log_uniform(rng, 5e-6, 1.0) if rng.random() < 0.5 else None,
     )
 
 
