@@ -1,0 +1,108 @@
+import math
+import warnings
+
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from lhopt_env import LHOpt
+
+transformers = pytest.importorskip("transformers")
+
+from lhopt_env.integrations.transformers import use_lhopt  # noqa: E402
+
+pytestmark = pytest.mark.usefixtures("fresh_accelerate")
+
+
+@pytest.fixture
+def make_trainer(problem, tmp_path):
+    def make(rows, optimizer=None, **arguments):
+        model = problem.model()
+        arguments = {"use_cpu": True, "disable_tqdm": True, "train_sampling_strategy": "sequential"} | arguments
+        return transformers.Trainer(
+            model,
+            transformers.TrainingArguments(tmp_path, **arguments),
+            train_dataset=[{"x": row} for row in rows],
+            optimizers=(optimizer and optimizer(model), None),
+        )
+
+    return make
+
+
+def test_passed_to_trainer_it_equals_the_plain_loop_with_trainers_clipping(problem, policy, make_trainer):
+    trainer = make_trainer(problem.rows(10), lambda model: LHOpt(model, 30, policy=policy))
+    with pytest.warns(UserWarning, match="LHOpt") as caught:
+        trainer.train()
+    said = [str(warning.message) for warning in caught if "LHOpt" in str(warning.message)]
+    assert said == ["LHOpt sets its own learning rate, and ignores the one that a scheduler wrote."]
+    expected = problem.plain(problem.rows(10), 3, clip=1.0, policy=policy)[0]
+    torch.testing.assert_close(problem.weights(trainer.model), problem.weights(expected))
+
+
+@pytest.mark.filterwarnings("ignore:LHOpt sets its own")
+def test_accumulation_by_trainer_is_pointed_out(problem, make_trainer):
+    with pytest.warns(UserWarning, match="total_steps=12 stands for 24 batches"):
+        make_trainer(problem.rows(4), lambda model: LHOpt(model, 12), gradient_accumulation_steps=2).train()
+
+
+def test_the_helper_fills_in_the_budget_passes_the_loss_and_logs(problem, policy, make_trainer, capsys):
+    trainer = make_trainer(problem.rows(14), gradient_accumulation_steps=2, logging_steps=1)
+    optimizer = use_lhopt(trainer, policy=policy)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*LHOpt")
+        trainer.train()
+    expected = problem.plain(problem.rows(14), 3, 2, policy=policy)
+    assert torch.equal(problem.weights(trainer.model), problem.weights(expected[0]))
+    assert optimizer.history == expected[1].history
+    logs = trainer.state.log_history
+    rates = [decision["hyperparameters"]["lr"] for decision in optimizer.history]
+    assert [entry["lhopt/lr"] for entry in logs if "lhopt/lr" in entry] == rates
+    # The last of 21 steps is at 1 / (0.8 * 21) of the base schedule.
+    assert [entry["learning_rate"] for entry in logs if "loss" in entry][-1] == pytest.approx(rates[-1] / 16.8)
+    assert "lhopt" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("length", [{"num_train_epochs": 1.5}, {"max_steps": 9}, {"dataloader_drop_last": True}])
+def test_the_budget_is_trainers_own(problem, make_trainer, length):
+    trainer = make_trainer(problem.rows(8)[:-12], gradient_accumulation_steps=3, **length)
+    assert use_lhopt(trainer).total_steps == trainer.train().global_step
+
+
+@pytest.mark.filterwarnings("ignore:LHOpt sets its own")
+@pytest.mark.parametrize("helper", [False, True])
+def test_resuming_is_exact(problem, policy, make_trainer, tmp_path, helper):
+    def run(resume=None):
+        given = None if helper else lambda model: LHOpt(model, 21, policy=policy, accumulation=3)
+        trainer = make_trainer(problem.rows(7), given, save_steps=5, train_sampling_strategy="random")
+        optimizer = use_lhopt(trainer, policy=policy, accumulation=3) if helper else trainer.optimizer
+        trainer.train(resume)
+        return problem.weights(trainer.model).tolist(), optimizer.history
+
+    whole = run()
+    assert run(str(tmp_path / "checkpoint-5")) == whole
+    assert run(str(tmp_path / "checkpoint-15")) == whole
+
+
+def test_poisoned_batches(problem, make_trainer):
+    def fit(rows, **keywords):
+        trainer = make_trainer(rows, num_train_epochs=1)
+        use_lhopt(trainer, **keywords)
+        trainer.train()
+        return trainer.model
+
+    problem.check_poisoned(fit)
+
+
+def test_what_cannot_work_is_refused(problem, make_trainer, tmp_path):
+    with pytest.raises(ValueError, match="already has an optimiser"):
+        use_lhopt(make_trainer(problem.rows(2), lambda model: torch.optim.SGD(model.parameters())))
+    arguments = transformers.TrainingArguments(tmp_path, use_cpu=True)
+    with pytest.raises(ValueError, match="model_init"):
+        use_lhopt(transformers.Trainer(args=arguments, model_init=lambda: problem.model()))
+
+
+def test_the_example(run_example, tmp_path):
+    found = run_example("with_trainer.py")
+    assert found["optimizer"].history[-1]["loss"] < math.log(32) / 2
+    events = EventAccumulator(str(next(tmp_path.rglob("events.*")).parent)).Reload()
+    assert len(events.Scalars("train/lhopt/lr")) == len(found["optimizer"].history)
