@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from observers.ranks import Ranks
@@ -23,6 +24,7 @@ class Shard:
         self._shape, self._stride = parameter.shape, parameter.stride()
         self.pieces = math.prod(self.mesh.size(d) for d, how in enumerate(self._placements) if not how.is_replicate())
 
+    @torch.no_grad()
     def own(self, tensor: Any) -> Tensor:
         """This rank's piece of a whole tensor or of a `DTensor`. A partial sum is added up first."""
         if not is_sharded(tensor):
@@ -31,7 +33,7 @@ class Shard:
             tensor = distribute_tensor(tensor, self.mesh, self._placements, src_data_rank=None)
         elif tensor.placements != self._placements:
             tensor = tensor.redistribute(self.mesh, self._placements)
-        return tensor.detach().to_local()
+        return tensor.to_local().detach()
 
     def joined(self, piece: Tensor) -> Any:
         """The `DTensor` of which `piece` is this rank's part. Nothing is sent."""

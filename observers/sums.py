@@ -68,7 +68,7 @@ def measure(
     return torch.cat([row, *extra], dim=1) if extra else row
 
 
-def collect(rows: Sequence[Tensor], sizes: Sequence[int], needs: Collection[str] = ()) -> np.ndarray:
+def collect(rows: Sequence[Tensor], sizes: Sequence[int] | np.ndarray, needs: Collection[str] = ()) -> np.ndarray:
     """The results of `measure` for several tensors, to `[members, tensors, sums]` in one transfer to the host."""
     measured = torch.stack(list(rows), dim=1).cpu().numpy()
     sums = np.zeros((*measured.shape[:2], len(Sums._fields)))

@@ -53,5 +53,5 @@ def use_lhopt(
         relay.add_loss(loss.detach() / accelerator.gradient_accumulation_steps)
         backward(loss, **named)
 
-    accelerator.backward = relayed_backward  # type: ignore[method-assign]
+    accelerator.backward = relayed_backward
     return accelerator.prepare(optimizer)

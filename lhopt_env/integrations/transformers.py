@@ -75,7 +75,7 @@ def use_lhopt(trainer: Trainer, **keywords: Any) -> LHOpt:
         relay.add_loss(loss)
         return loss
 
-    trainer.training_step = relayed_step  # type: ignore[method-assign]
+    trainer.training_step = relayed_step
     trainer.optimizer, trainer.lr_scheduler = optimizer, _OwnRate(optimizer)
     trainer.add_callback(_Epochs())
     # Clipping first would hide the gradient's true size from the statistics.

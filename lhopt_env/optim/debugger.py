@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from lhopt_env.optim.eager import never_compiled
 from lhopt_env.optim.slots import plain_path
 from observers.shards import is_sharded
 
@@ -56,7 +57,7 @@ class Debugger:
         for flaw in filter(None, map(_flaw, _tensors(batch))):
             self._found.append(Cause(BATCH, f"{flaw} in the batch"))
 
-    @torch._disable_dynamo
+    @never_compiled
     def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         caller = self._running[-1] if self._running else None
         self._running.append(module)
@@ -68,7 +69,7 @@ class Debugger:
             elif flaw:
                 self._found.append(Cause(BATCH, f"{flaw} in the batch"))
 
-    @torch._disable_dynamo
+    @never_compiled
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
         del self._running[-1:]
         outputs = _tensors(output) if module.training or torch.is_grad_enabled() else []
@@ -84,7 +85,7 @@ class Debugger:
                 self._watched.add(tensor.grad_fn)
                 tensor.register_hook(partial(self._see_gradient, self._title(module)))
 
-    @torch._disable_dynamo
+    @never_compiled
     def _see_gradient(self, title: str, gradient: Tensor | None) -> None:
         if not any(map(_flaw, _tensors(gradient))):
             self._last_sound = title

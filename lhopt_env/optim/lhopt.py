@@ -5,7 +5,6 @@ import json
 import math
 import warnings
 from collections.abc import Callable, Iterable
-from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -16,6 +15,7 @@ from torch import Tensor, nn
 from lhopt_env.optim.checkpoint import export_state, import_state
 from lhopt_env.optim.core import InnerOptimizer
 from lhopt_env.optim.diagnosis import Sentry, Skip
+from lhopt_env.optim.eager import never_compiled
 from lhopt_env.optim.passes import BackwardPasses
 from lhopt_env.optim.replicas import reconcile
 from lhopt_env.optim.scaling import UsersScaler
@@ -70,7 +70,7 @@ class LHOpt(torch.optim.Optimizer):
         policy: str | Path | Agent | None = "default",
         **settings: Any,
     ) -> None:
-        if not isinstance(total_steps, Integral) or total_steps < 1:
+        if not isinstance(total_steps, int | np.integer) or total_steps < 1:
             raise ValueError(f"total_steps must be a whole number of at least 1, not {total_steps!r}.")
         settings = {key: value for key, value in settings.items() if value is not None}
         self.total_steps, self.policy = int(total_steps), _find_policy(policy, settings)
@@ -173,12 +173,12 @@ class LHOpt(torch.optim.Optimizer):
             group["lr"] = by_parameter[group["params"][0]] if group["params"] else 0.0
         self._published = [group["lr"] for group in self.param_groups]
 
-    def _warn_once(self, message: str) -> None:
+    def _warn_once(self, message: str, depth: int = 8) -> None:
         if message not in self._warned:
             self._warned.add(message)
-            warnings.warn(message, stacklevel=7)
+            warnings.warn(message, stacklevel=depth)
 
-    def step(self, closure: Callable[[], Any] | None = None, *, loss: Tensor | float | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None, *, loss: Tensor | float | None = None) -> Any:
         """Takes this micro-batch's gradients. The loss is optional: it is recorded, and a policy may read it."""
         result = None
         if closure is not None:
@@ -187,7 +187,7 @@ class LHOpt(torch.optim.Optimizer):
         self._step(result if loss is None else loss)
         return result
 
-    @torch._disable_dynamo
+    @never_compiled
     def _step(self, loss: Any) -> None:
         core, value = self._core, _as_number(loss)
         if not self._joined:
@@ -299,7 +299,8 @@ class LHOpt(torch.optim.Optimizer):
         if self._core.updater.apart is not None:
             self._warn_once(
                 "The gradients accumulated under no_sync are this rank's alone, so a run resumed from this state will "
-                "differ a little. Take the step before a checkpoint outside no_sync."
+                "differ a little. Take the step before a checkpoint outside no_sync.",
+                depth=3,
             )
         state = super().state_dict()
         for index, parameter, slot, transform in self._indexed(state):

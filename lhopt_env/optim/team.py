@@ -33,6 +33,12 @@ class Team(NamedTuple):
                 )
 
 
+def _wrappers(parameters: set[Tensor]) -> list[DistributedDataParallel]:
+    # Frameworks wrap a model after its optimiser is made, and neither a module nor a parameter knows its wrapper.
+    alive = [found for found in gc.get_objects() if issubclass(type(found), DistributedDataParallel)]
+    return [wrapper for wrapper in alive if parameters.intersection(getattr(wrapper, "_module_parameters", ()))]
+
+
 def find_team(parameters: Sequence[Tensor]) -> Team | None:
     """`None` for parameters that are this process's alone, whether or not there is a process group."""
     if any(hasattr(parameter, "_fsdp_flattened") or hasattr(parameter, "ds_id") for parameter in parameters):
@@ -53,10 +59,11 @@ def find_team(parameters: Sequence[Tensor]) -> Team | None:
                 "mesh of all ranks."
             )
         return Team(Ranks(None, device), ())
-    own = set(parameters)
-    # Frameworks wrap a model after its optimiser is made, and neither a module nor a parameter knows its wrapper.
-    alive = [found for found in gc.get_objects() if issubclass(type(found), DistributedDataParallel)]
-    wrappers = [wrapper for wrapper in alive if own.intersection(getattr(wrapper, "_module_parameters", ()))]
+    if len(wrappers := _wrappers(set(parameters))) > 1:
+        # One may be left from an earlier run, on some ranks only.
+        del wrappers
+        gc.collect()
+        wrappers = _wrappers(set(parameters))
     if not wrappers:
         return None
     averaged = {parameter for wrapper in wrappers for parameter in wrapper._module_parameters}

@@ -1,6 +1,7 @@
 """Turns valid gradients into changes of the weights: accumulation, clipping, then the rule."""
 
 from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 import torch
@@ -79,7 +80,7 @@ class Updater:
             return gradient_norms(gradients, self._members)
         shares, squares = self.shards.shares, np.zeros(1)
         for share in np.unique(shares):
-            squares += share * gradient_norms([gradients[index] for index in np.flatnonzero(shares == share)], 1) ** 2
+            squares += share * gradient_norms(list(compress(gradients, shares == share)), 1) ** 2
         return np.sqrt(self.shards.ranks.sum(squares))
 
     def settle(self) -> None:

@@ -36,7 +36,7 @@ class Watcher:
     def __init__(self, slots: Sequence[Slot], members: int, settings: OptimSettings, updater: Updater) -> None:
         self._slots, self._members, self._settings, self._updater = slots, members, settings, updater
         self.layout = observation_layout(settings)
-        self._needs = {as_tracker(observer).needs for observer in settings.observers} - {None}
+        self._needs = {needs for observer in settings.observers if (needs := as_tracker(observer).needs)}
         self.kinds = [kind for kind in KINDS if kind in self._needs]
         if self.kinds and updater.shards is not None:
             raise ValueError(

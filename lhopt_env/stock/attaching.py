@@ -18,8 +18,8 @@ def bare_optimizer(owner: str, model: Any, optimizer: Any) -> torch.optim.Optimi
             f"{owner} takes an nn.Module and a torch.optim.Optimizer, not a {type(model).__name__} and a "
             f"{type(optimizer).__name__}."
         )
-    while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
-        optimizer = optimizer.optimizer
+    while isinstance(inner := getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
+        optimizer = inner
     if isinstance(optimizer, LHOpt):
         raise TypeError(f"LHOpt needs no {owner}: it skips invalid steps, and its statistics are in its `history`.")
     if set(model.parameters()).isdisjoint(parameters_of(optimizer)):
@@ -32,7 +32,7 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
 
 
 def slots_of(model: nn.Module, parameters: list[Tensor]) -> list[Slot]:
-    known = dict(zip(model.parameters(), model_slots(model), strict=True))
+    known: dict[Tensor, Slot] = dict(zip(model.parameters(), model_slots(model), strict=True))
     return [known.get(parameter) or make_slot(parameter, "vector", ()) for parameter in parameters]
 
 

@@ -1,6 +1,5 @@
 """`Guard`: skips a stock optimiser's invalid steps."""
 
-from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lhopt_env.optim.diagnosis import Sentry, Skip
+from lhopt_env.optim.eager import never_compiled
 from lhopt_env.optim.scaling import UsersScaler
 from lhopt_env.optim.slots import Slot, unwrap
 from lhopt_env.optim.team import Team, find_team
@@ -45,7 +45,7 @@ class Guard:
         self._optimizer: Any = bare_optimizer("Guard", model, optimizer)
         if isinstance(self._optimizer, torch.optim.LBFGS):
             raise TypeError("LBFGS moves the weights between its evaluations, so one of its steps cannot be skipped.")
-        if not isinstance(max_consecutive_invalid, Integral) or max_consecutive_invalid < 0:
+        if not isinstance(max_consecutive_invalid, int | np.integer) or max_consecutive_invalid < 0:
             raise ValueError(f"max_consecutive_invalid must be a whole number from 0, not {max_consecutive_invalid!r}.")
         self.skipped_steps = self._steps = self._in_a_row = 0
         self._model = unwrap(model)
@@ -57,7 +57,7 @@ class Guard:
         self._handled_scaling = getattr(self._optimizer, _HANDLES_SCALING, False)
         setattr(self._optimizer, _HANDLES_SCALING, True)
 
-    @torch._disable_dynamo
+    @never_compiled
     @torch.no_grad()
     def _check(self, loss: Any) -> None:
         optimizer, parameters = self._optimizer, parameters_of(self._optimizer)

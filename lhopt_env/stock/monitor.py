@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from lhopt_env.optim.eager import never_compiled
 from lhopt_env.optim.slots import unwrap
 from lhopt_env.stock.attaching import bare_optimizer, before_update
 from lhopt_env.stock.sampling import Sampler
@@ -39,12 +39,12 @@ class Monitor:
         optimizer: torch.optim.Optimizer,
         log_dir: str | Path | None = None,
         *,
-        every: int = 200,
+        every: int = 500,
         scopes: Sequence[str] | None = None,
         variance_threshold: float = 1e-6,
     ) -> None:
         self._optimizer = bare_optimizer("Monitor", model, optimizer)
-        if not isinstance(every, Integral) or every < 1:
+        if not isinstance(every, int | np.integer) or every < 1:
             raise ValueError(f"every must be a whole number of at least 1, not {every!r}.")
         scopes = [scopes] if isinstance(scopes, str) else scopes
         self._sampler = Sampler(unwrap(model), self._optimizer, scopes, variance_threshold)
@@ -57,7 +57,7 @@ class Monitor:
         self._writer: Any = None
         self._hook = before_update(self._optimizer, self._count)
 
-    @torch._disable_dynamo
+    @never_compiled
     def _count(self, loss: Any) -> None:
         self.steps += 1
         self._wait -= 1

@@ -133,7 +133,7 @@ class Sampler:
         return {f"{name}/{scope}": row[place] for name, row in rows.items() for place, scope in measured}
 
     def _summaries(self, digests: dict[int, list[Digest]], activations: dict[str, Digest]) -> dict[str, float]:
-        values = {}
+        values: dict[str, float] = {}
         for scope, inside in zip(self._scopes, self._membership.T, strict=True):
             chosen = [digests[index] for index in np.flatnonzero(inside).tolist() if index in digests]
             kinds: dict[str, Sequence[Digest]] = dict(zip(KINDS, zip(*chosen, strict=True), strict=False))

@@ -93,6 +93,15 @@ def test_gradients_that_no_scale_mends_end_the_run(unscale, last):
         train(model, optimizer, range(100), torch.amp.GradScaler("cpu"), unscale=unscale, poisoned=range(100))
 
 
+def test_a_short_growth_interval_keeps_poisoned_batches_from_wearing_the_scale_down():
+    loop = {"autocast": torch.float16, "poisoned": range(0, 200, 20)}
+    with pytest.warns(UserWarning, match="lower its growth_interval"):
+        final_loss(steps=range(100), scaler=torch.amp.GradScaler("cpu", 16.0), **loop)
+    scaler = torch.amp.GradScaler("cpu", 16.0, growth_interval=10)
+    assert final_loss(scaler=scaler, **loop) < 0.15
+    assert scaler.get_scale() >= 16
+
+
 def test_an_overflow_that_clipping_by_value_has_hidden_is_still_skipped():
     model, scaler = network(), torch.amp.GradScaler("cpu")
     optimizer, before = LHOpt(model, 10, policy=None), model[0].weight.clone()
