@@ -11,6 +11,7 @@ from benchmarks.command import BenchSettings, bench
 from benchmarks.methods import METHODS
 from benchmarks.report import render
 from benchmarks.runs import SCORING_SEEDS, Outcome
+from benchmarks.suites import SUITES
 from benchmarks.tables import as_markdown
 
 
@@ -77,6 +78,14 @@ def test_a_task_that_overfits_gets_a_loss_ratio_and_no_speed_up(judge):
     assert [row.speed_up for row in results.summary] == [None, None]
     assert results.summary[0].loss_ratio.value == pytest.approx((untuned / tuned) ** (1 / 3))
     assert "stops falling" in as_markdown(results)
+
+
+def test_the_far_suite_has_one_seed_and_one_budget(judge, policy_file, task_file, executed, monkeypatch):
+    monkeypatch.setitem(SUITES, "far", replace(SUITES["far"], tasks=(f"{task_file}:regression",)))
+    policy, adamw = judge(suite="far", policy=str(policy_file)).tasks[0].methods.values()
+    assert {(run.seed, run.budget) for run in executed} == {(2, 1)}
+    assert policy.speed_up is None
+    assert policy.loss_ratio.value == pytest.approx(policy.runs[0].outcome.loss / adamw.runs[0].outcome.loss)
 
 
 def test_a_negative_loss_without_validation_is_judged_on_training_batches(judge):
