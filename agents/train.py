@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from concurrent.futures import wait
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -116,7 +116,7 @@ class Training:
         with _uninterrupted():
             checkpoint.save(self.settings.out, self.recipe, self.learner, self.tally)
 
-    def _cohorts(self, workers: Workers) -> Iterator[Episodes]:
+    def _cohorts(self, workers: Workers) -> Generator[Episodes, None, None]:
         """Played cohorts, in the order they were handed out, so that timing does not change what is learned."""
         tally, jobs, lost = self.tally, deque[Any](), 0
         while True:
@@ -135,7 +135,12 @@ class Training:
                 tqdm.write(f"{reason} It is replaced, and its episodes are left out.", sys.stderr)
                 continue
             tally.cohorts, lost = tally.cohorts + 1, 0
-            yield episodes
+            try:
+                yield episodes
+            except GeneratorExit:
+                for job in jobs:
+                    job.cancel()
+                raise
 
     def _learn(self, batch: list[Episodes]) -> None:
         recipe, learner, tally = self.recipe, self.learner, self.tally
@@ -171,6 +176,10 @@ class Training:
                 # Standardising needs to have seen every kind of task; imitating needs more still.
                 wanted = recipe.cohorts * (1 if tally.calibrated else 8 if recipe.imitate else 3)
                 if len(batch) >= wanted or self.progress == 1:
+                    if not tally.calibrated:
+                        # Calibrating changes the policy too much for the episodes under way to be of use.
+                        cohorts.close()
+                        cohorts = self._cohorts(workers)
                     with _uninterrupted():
                         self._learn(batch)
                     batch = []

@@ -15,25 +15,27 @@ DECISIONS = 4
 
 
 def measure(members: int, steps: int, episodes: int) -> tuple[float, float, float]:
-    """Seconds, and resident MB after the first episode and after the last. The one-off capture is left out."""
+    """CPU seconds, and resident MB after the first episode and after the last. The one-off capture is left out."""
     task = dataclasses.replace(find_task("digits-mlp"), steps=steps)
     envs = gym.make_vec("lhopt_env:LHOpt-v0", members, task=task, decisions=DECISIONS)
     envs.reset(seed=0)
     actions = np.tile(envs.neutral_action, (members, 1))  # type: ignore[attr-defined]
-    start, resident = time.perf_counter(), []
+    start, resident = time.process_time(), []
     for _ in range(episodes):
         for _ in range(DECISIONS):
             envs.step(actions)
         resident.append(psutil.Process().memory_info().rss / 1e6)
-    return time.perf_counter() - start, resident[0], resident[-1]
+    return time.process_time() - start, resident[0], resident[-1]
 
 
 def main() -> None:
     torch.set_num_threads(1)
-    sizes = ((64, 40, 2), (64, 400, 2), (64, 40, 20), (640, 40, 2), (1, 10, 1000), (4, 10, 1000))
+    sizes = ((64, 40, 2), (64, 400, 2), (64, 40, 20), (640, 40, 2), (2, 5, 1000))
     results = [measure(*size) for size in sizes]
     rows = [(*size, *result) for size, result in zip(sizes, results, strict=True)]
-    print(tabulate(rows, ("members", "steps", "episodes", "seconds", "MB first", "MB last"), "github", floatfmt=".1f"))
+    print(
+        tabulate(rows, ("members", "steps", "episodes", "CPU seconds", "MB first", "MB last"), "github", floatfmt=".1f")
+    )
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
-"""Inner steps per second on one core: `python -m benchmarks.throughput [--quick]`.
+"""Inner steps per second on one core: `python -m benchmarks.throughput [--wide]`.
 
 Whole episodes are timed, with their reset, their statistics and the default reward's validation at each decision.
+`--wide` adds an MLP of 100,000 weights.
 """
 
 import dataclasses
@@ -88,33 +89,35 @@ def measure(task: Task, rounds: int, with_sb3: bool) -> dict[str, Any]:
     contestants = {
         "bare loop": partial(bare_loop, task),
         "single": episode(single, neutral, False),
+        "terminal": episode(gym.make("lhopt_env:LHOpt-v0", task=task, reward="terminal"), neutral, False),
         "population": population,
     }
     vectors = [kind([partial(_one_thread_env, task)] * 2) for kind in (DummyVecEnv, SubprocVecEnv) if with_sb3]
     contestants |= {type(vector).__name__: episode(vector, np.tile(neutral, (2, 1))) for vector in vectors}
+    bare_loop(dataclasses.replace(task, steps=5))
+    with Products() as products:
+        population()
     seconds = interleaved(contestants, rounds)
     for vector in vectors:
         vector.close()
-    with Products() as products:
-        population()
-    members = {"bare loop": 1, "single": 1, "population": MEMBERS}
+    members = {"bare loop": 1, "single": 1, "terminal": 1, "population": MEMBERS}
     rates = {name: members.get(name, 2) * task.steps / time for name, time in seconds.items()}
     return {
         "task": task.name,
         "weights": sum(parameter.numel() for parameter in Job(task, 0).model.parameters()),
-        **{name: round(rate) for name, rate in rates.items()},
-        "single's step / bare": seconds["single"] / seconds["bare loop"],
+        **{name: round(rate) for name, rate in rates.items() if name != "terminal"},
+        "step / bare": seconds["terminal"] / seconds["bare loop"],
+        "with validation / bare": seconds["single"] / seconds["bare loop"],
         "population / single": rates["population"] / rates["single"],
         "share of the limit": products.seconds() / seconds["population"],
     }
 
 
 def main() -> None:
-    quick = "--quick" in sys.argv
     torch.set_num_threads(1)
-    rows = [measure(find_task(name), 1 if quick else 3, not quick and name == SUITE[0]) for name in SUITE]
+    rows = [measure(find_task(name), rounds=2, with_sb3=name == SUITE[0]) for name in SUITE]
     mean = geometric_mean(row["population / single"] for row in rows)
-    if not quick:
+    if "--wide" in sys.argv:
         large = partial(mlp, (64, 288, 288, 10))
         rows.append(
             measure(dataclasses.replace(find_task(SUITE[0]), model=large, steps=100, name="wide MLP"), 1, False)

@@ -54,22 +54,22 @@ class InnerOptimizer:
         parts = {"core": self, "hyper": self.hyper, "updater": self.updater, "watcher": self.watcher}
         return {"trends": self.trends.book} | {name: part.book for name, part in parts.items()}  # type: ignore[attr-defined]
 
-    def start(self, rows: np.ndarray, frozen: Sequence[Slot] = ()) -> None:
-        """Begins a run from the present weights. `frozen` is the rest of the model."""
+    def start(self, rows: np.ndarray) -> None:
+        """Begins a run from the present weights."""
         for book in self._books.values():
             book.clear(rows)
         for slot in self.slots:
             for buffer in slot.state.values():
                 buffer[... if rows.all() else torch.from_numpy(rows)] = 0
-        found = inspect(self.slots, self.members, frozen)
+        found = inspect(self.slots, self.members)
         self.book.structure[rows] = found.structure[rows]
         self.watcher.book.first_ww[rows] = found.ww[rows]
         self.hyper.start(rows, found)
         self._read_clock()
 
-    def adopt(self, added: int, frozen: Sequence[Slot] = ()) -> None:
+    def adopt(self, added: int) -> None:
         """Gives starting values to the last `added` slots, which joined a run under way."""
-        found = inspect(self.slots, self.members, frozen)
+        found = inspect(self.slots, self.members)
         self.watcher.book.first_ww[:, -added:] = found.ww[:, -added:]
         self.hyper.start(self._ones > 0, found, slice(-added, None))
 

@@ -8,7 +8,7 @@ import torch
 
 from lhopt_env.optim.slots import Slot
 
-# Random matrices have a structure of 1. Pretrained networks measure 1.4 and more.
+# Random matrices have a structure of 1. The pretrained MiniLM measures 1.9.
 TRAINED_STRUCTURE = 1.2
 # The ceiling on a pretrained model's rate is this times RMS(w) / sqrt(width). More learns faster, and forgets more.
 CEILING = 0.08
@@ -49,11 +49,9 @@ def _typical(values: np.ndarray, sizes: np.ndarray, otherwise: float) -> np.ndar
 
 
 @torch.no_grad()
-def inspect(slots: Sequence[Slot], members: int, frozen: Sequence[Slot] = ()) -> Inspection:
-    """`frozen` holds weights of the model that the optimiser was not given. They too show that it is pretrained."""
-    every = [*slots, *frozen]
-    ww, structures = np.zeros((2, members, len(every)))
-    for index, slot in enumerate(every):
+def inspect(slots: Sequence[Slot], members: int) -> Inspection:
+    ww, structures = np.zeros((2, members, len(slots)))
+    for index, slot in enumerate(slots):
         if slot.size:
             weights = (slot.weight if slot.shard is None else slot.shard.whole(slot.weight)).reshape(members, -1)
             precise = torch.promote_types(weights.dtype, torch.float32)
@@ -63,13 +61,13 @@ def inspect(slots: Sequence[Slot], members: int, frozen: Sequence[Slot] = ()) ->
                 structures[:, index] = structure(weights.reshape(members, *slot.matrix))
     ww = np.nan_to_num(ww, nan=0, posinf=0)
     structures = np.nan_to_num(structures)
-    sizes = np.array([slot.size for slot in every], dtype=float)
-    roles = np.array([slot.role for slot in every])
+    sizes = np.array([slot.size for slot in slots], dtype=float)
+    roles = np.array([slot.role for slot in slots])
     rms = np.sqrt(ww / np.maximum(sizes, 1))
     telling = next((chosen for role in ("hidden", "head") if rms[:, (chosen := roles == role)].any()), sizes > 0)
     unit = _typical(rms, sizes * telling, 0.1)
     typical = _typical(structures, sizes * (roles == "hidden"), 1.0)
-    width = _typical(np.array([[min(slot.matrix) for slot in every]]), sizes * telling, 1.0)
+    width = _typical(np.array([[min(slot.matrix) for slot in slots]]), sizes * telling, 1.0)
     fresh = ((structures < TRAINED_STRUCTURE) & (roles != "vector") & (roles != "embedding")) * (FRESH_HEADROOM - 1) + 1
     ceiling = ((typical > TRAINED_STRUCTURE) * CEILING * unit / np.sqrt(width))[:, None] * fresh
-    return Inspection(ww[:, : len(slots)], unit, typical, ceiling[:, : len(slots)])
+    return Inspection(ww, unit, typical, ceiling)

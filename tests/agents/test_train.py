@@ -16,7 +16,7 @@ from agents import workers
 from agents.episodes import WORST, play_cohort, standardise
 from agents.learner import Learner
 from agents.network import inputs
-from agents.recipe import RECIPES, Recipe, read_recipe
+from agents.recipe import RECIPES, Recipe
 from agents.rollout import play
 from agents.train import resolve, train
 from lhopt_env import Policy
@@ -133,7 +133,7 @@ def test_a_stopped_run_keeps_its_work_and_resumes(mine, in_process, how):
 
 @pytest.mark.parametrize("path", sorted(RECIPES.glob("*.toml")), ids=lambda path: path.stem)
 def test_built_in_recipes_are_valid(path):
-    assert Recipe.parse(**read_recipe(path.stem)).minutes > 0
+    assert resolve({"out": "run", "recipe": path.stem})[0].rule in path.read_text()
 
 
 def test_flags_override_a_recipe_as_windows_saves_it(mine):
