@@ -55,9 +55,11 @@ class CohortPolicy(ActorCriticPolicy):
 
     def _actor_tensors(self) -> dict[str, Tensor]:
         trunks = self.mlp_extractor
-        layers = [*trunks.actor[::2], self.action_net]
-        tensors = {f"{i}.{name}": p for i, layer in enumerate(layers) for name, p in layer.named_parameters()}
-        return {"centre": trunks.centre, "spread": trunks.spread} | tensors
+        layers = [*list(trunks.actor)[::2], self.action_net]
+        tensors: dict[str, Tensor] = {
+            f"{i}.{name}": p for i, layer in enumerate(layers) for name, p in layer.named_parameters()
+        }
+        return {"centre": trunks.centre, "spread": trunks.spread, **tensors}
 
     def export(self) -> dict[str, np.ndarray]:
         return {name: tensor.detach().numpy().copy() for name, tensor in self._actor_tensors().items()}

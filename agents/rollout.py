@@ -28,7 +28,7 @@ def play(task: Task, agent: str | Policy, seed: int, **settings: Any) -> Episode
     if isinstance(agent, str) and agent not in AGENTS:
         raise unknown("agent", agent, AGENTS)
     own = AGENTS[agent].settings if isinstance(agent, str) else agent.settings
-    env = LHOptEnv(**merge_settings(own, settings) | {"task": task, "action_type": "continuous", "reward": "terminal"})
+    env = LHOptEnv(**merge_settings(own, settings), task=task, action_type="continuous", reward="terminal")
     spaces = Spaces(env.settings)
     decide = (
         AGENTS[agent].start(env.settings, task.steps, seed) if isinstance(agent, str) else lambda o, _: agent.act(o)

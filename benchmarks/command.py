@@ -6,16 +6,16 @@ from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any, Literal
 
-import psutil
 from pydantic import Field
 from tqdm import tqdm
 
+from agents.workers import open_workers
 from benchmarks.cache import SHIPPED
 from benchmarks.methods import METHODS, Bench, choose_methods
 from benchmarks.peers import optional
 from benchmarks.report import render
 from benchmarks.results import Results, compare, judge_task, made_with, summarise
-from benchmarks.runner import Runner, worker_pool
+from benchmarks.runner import Runner
 from benchmarks.runs import SCORING_SEEDS
 from benchmarks.suites import SUITES, split_of, suite_of
 from benchmarks.tables import as_markdown
@@ -47,6 +47,8 @@ class BenchSettings(Settings):
     """Measure step times, for the speed-up in wall-clock time."""
     workers: int | None = Field(None, ge=1)
     """Worker processes, each with one thread. By default one per core."""
+    ray: str | None = None
+    """Run the workers on Ray: "local" starts one on this machine, and anything else is a cluster's address."""
     stored: bool = True
     """Use the peers' results that come with the package."""
     store: Path | None = None
@@ -124,13 +126,8 @@ def run_benchmark(settings: BenchSettings, pool: Executor) -> Results:
     return results
 
 
-def _cores() -> int:
-    process = psutil.Process()
-    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
-
-
 def bench(settings: BenchSettings) -> None:
-    with worker_pool(settings.workers or _cores()) as pool:
+    with open_workers(settings.workers, settings.ray, tasks=settings.task) as pool:
         results = run_benchmark(settings, pool)
     print(as_markdown(results))
     print(f"\nWrote {settings.out / 'results.json'} and {settings.out / 'report.html'}")

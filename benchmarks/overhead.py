@@ -1,4 +1,4 @@
-"""`LHOpt`'s time and state beside torch's optimisers, on a 3.3M-weight model: `python -m benchmarks.overhead [DEVICE]`."""
+"""`LHOpt`'s time and state beside torch's optimisers, at 3.3M weights: `python -m benchmarks.overhead [DEVICE]`."""
 
 import sys
 import time

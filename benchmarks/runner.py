@@ -1,58 +1,22 @@
 """Hands runs to a pool of workers, each run once, and keeps what they return."""
 
 import asyncio
-import multiprocessing
-import os
-import signal
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor, ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
 from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any, TypeVar
 
-import torch
 from tqdm import tqdm
 
+from agents.workers import WorkerLost
 from benchmarks import worker
 from benchmarks.cache import TaskCache
 from benchmarks.peers import PEERS
 from benchmarks.runs import TUNING_SEEDS, Outcome, Run
 
 T = TypeVar("T")
-
-
-def _start_worker() -> None:
-    torch.set_num_threads(1)
-    # Denormal numbers slow some runs severalfold, which would be charged to whichever optimiser met them.
-    torch.set_flush_denormal(True)
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    threading.Thread(target=_follow_parent, daemon=True).start()
-
-
-def _follow_parent() -> None:
-    """A benchmark that is killed outright must leave no worker behind."""
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)
-
-
-@contextmanager
-def worker_pool(workers: int) -> Iterator[Executor]:
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker)
-    try:
-        yield pool
-    except BrokenProcessPool as error:
-        raise OSError(
-            "A worker process died, perhaps for want of memory. Finished runs are cached: try fewer --workers."
-        ) from error
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 class Runner:
@@ -67,7 +31,11 @@ class Runner:
 
     async def _call(self, function: Callable[..., T], *arguments: Any) -> T:
         self._progress.total += 1
-        result = await asyncio.wrap_future(self._pool.submit(function, *arguments))
+        try:
+            result = await asyncio.wrap_future(self._pool.submit(function, *arguments))
+        except WorkerLost:
+            # No run may be left out, so it goes to the worker's replacement. A second loss is the run's own fault.
+            result = await asyncio.wrap_future(self._pool.submit(function, *arguments))
         self._progress.update()
         return result
 

@@ -86,7 +86,7 @@ def measure(task: Task, rounds: int, with_sb3: bool) -> dict[str, Any]:
     single = gym.make("lhopt_env:LHOpt-v0", task=task)
     neutral = single.get_wrapper_attr("neutral_action")
     population = episode(gym.make_vec("lhopt_env:LHOpt-v0", MEMBERS, task=task), np.tile(neutral, (MEMBERS, 1)))
-    contestants = {
+    contestants: dict[str, Callable[[], object]] = {
         "bare loop": partial(bare_loop, task),
         "single": episode(single, neutral, False),
         "terminal": episode(gym.make("lhopt_env:LHOpt-v0", task=task, reward="terminal"), neutral, False),

@@ -40,7 +40,7 @@ class LHOptEnv(gym.Env[np.ndarray, np.ndarray]):
     | Entries | Value |
     | --- | --- |
     | for each role | noise scale, trust ratio, gradient over momentum, three cosines, update size |
-    | for the run | progress, length, update cost, trends of loss and gradient, shares clipped and skipped, multipliers |
+    | for the run | progress, length, update cost, loss and gradient trends, shares clipped and skipped, multipliers |
 
     ## Reward
 
@@ -89,7 +89,7 @@ class LHOptEnv(gym.Env[np.ndarray, np.ndarray]):
             self._history.append(info | {"hyperparameters": dict(info["hyperparameters"])})
         return run.optimizer.observe()[0], info
 
-    def render(self) -> np.ndarray | None:  # type: ignore[override]
+    def render(self) -> np.ndarray | None:
         """The loss and the hyperparameters so far, as `[height, width, 3]` bytes."""
         if self.render_mode is None:
             return None

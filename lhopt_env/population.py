@@ -66,7 +66,7 @@ class Cohort:
         observations, infos = self.report()
         if truncated.any():
             losses = np.concatenate([run.current_loss() for run in self._runs])
-            for member in np.flatnonzero(truncated):
+            for member in np.flatnonzero(truncated).tolist():
                 infos[member]["validation_loss"] = float(losses[member])
         finals = {m: (observations[m], infos[m]) for m in np.flatnonzero(terminated | truncated).tolist()}
         if not self._founders.any():

@@ -53,7 +53,7 @@ class LHOptVectorEnv(VectorEnv):
             infos = self._add_info(infos, {"final_obs": observation, "final_info": info}, member)
         return result.observations, result.rewards, result.terminated, result.truncated, infos
 
-    def render(self) -> tuple[np.ndarray, ...] | None:  # type: ignore[override]
+    def render(self) -> tuple[np.ndarray, ...] | None:
         return tuple(self._population.frames()) if self.render_mode else None
 
 

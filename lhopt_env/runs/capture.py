@@ -74,7 +74,7 @@ class Pass(nn.Module):
         return compute_loss(self._task, self.model, batch, self._device)
 
     def _loss(self, weights: Sequence[Tensor], others: Sequence[Tensor], batch: Any) -> tuple[Tensor, list[Tensor]]:
-        values = {}
+        values: dict[str, Tensor] = {}
         for block, flat in zip(self.blocks, weights, strict=True):
             pieces = flat.split([slot.size for slot in block]) if len(block) > 1 else [flat]
             values |= {f"model.{s.names[0]}": piece.view(s.shape) for s, piece in zip(block, pieces, strict=True)}
@@ -99,8 +99,8 @@ class Pass(nn.Module):
 
 
 def _python_state(task: Task, model: nn.Module) -> list[Any]:
-    """The plain values that the task's code could count its calls in, and the generators it could draw from."""
-    holders = [vars(module) for module in model.modules()]
+    """The plain values that the task's code could count its calls in, or keep a random draw in."""
+    holders: list[dict[Any, Any]] = [vars(module) for module in model.modules()]
     for function in (task.loss, *{type(module).forward for module in model.modules()}):
         code = getattr(function, "__code__", None)
         holders.append(getattr(getattr(function, "__self__", function), "__dict__", {}))
@@ -109,20 +109,33 @@ def _python_state(task: Task, model: nn.Module) -> list[Any]:
             holders.append(dict(enumerate(cell.cell_contents for cell in function.__closure__ or ())))
 
     def plain(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return None if value.requires_grad else repr(value.detach().sum())
         if isinstance(value, list | dict):
             items = value.values() if isinstance(value, dict) else value
             return len(value), [item for item in items if isinstance(item, int)] if len(value) < 100 else None
         return value if isinstance(value, int | str) else repr(value) if isinstance(value, float) else None
 
-    values = [[plain(value) for value in holder.values()] for holder in holders]
-    return [values, random.getstate(), repr(np.random.get_bit_generator().state)]
+    return [[plain(value) for value in holder.values()] for holder in holders]
 
 
-def check_pure(task: Task, one: Pass, batch: Any) -> None:
-    """Runs the task's own code once, so that its errors surface as they are, and checks that a graph can replace it."""
-    before = _python_state(task, one.model)
+def _generator_states() -> tuple[Any, ...]:
+    numpy: Any = np.random.get_state()  # noqa: NPY002
+    return random.getstate(), numpy[1].tobytes(), numpy[2:]
+
+
+def check_pure(task: Task, one: Pass, other: Pass, batch: Any) -> None:
+    """Runs the task's own code once, so that its errors surface as they are, and checks that a graph can replace it.
+
+    `other` was built from another seed.
+    """
+    if [t.shape for part in one.tensors() for t in part] != [t.shape for part in other.tensors() for t in part]:
+        raise CannotStack("its architecture changes with the seed")
+    before = _python_state(task, one.model), _generator_states()
+    if _python_state(task, other.model) != before[0]:
+        raise CannotStack("it keeps random values outside its parameters and buffers")
     loss = one(batch)
-    if _python_state(task, one.model) != before:
+    if (_python_state(task, one.model), _generator_states()) != before:
         raise CannotStack("its Python code keeps state or draws random numbers outside torch")
     weights = [slot.weight for block in one.blocks for slot in block]
     if not loss.requires_grad or any(g is None for g in torch.autograd.grad(loss, weights, allow_unused=True)):

@@ -8,7 +8,7 @@ import torch
 from lhopt_env.optim.core import InnerOptimizer
 from lhopt_env.optim.settings import as_tracker
 from lhopt_env.runs.capture import CannotStack
-from lhopt_env.runs.run import Run
+from lhopt_env.runs.run import Run, with_gradients
 from lhopt_env.runs.settings import EnvSettings
 from lhopt_env.runs.single import Single
 from lhopt_env.runs.stacked import Graphs, Stacked
@@ -29,13 +29,16 @@ class Launcher:
             learner = Single(task, 0, self.device, settings)
             InnerOptimizer(learner.slots, 1, task.steps, settings, learner.model)
 
+    @with_gradients
     def draw(self, seed: int) -> Task:
         return self.source if isinstance(self.source, Task) else self.source(stream(seed, Purpose.TASK))
 
+    @with_gradients
     def single(self, seed: int, task: Task | None = None) -> Run:
         task, optim = self.settings.adapt(task or self.draw(seed))
         return Run(task, Single(task, seed, self.device, optim), optim, self.settings)
 
+    @with_gradients
     def cohort(self, seeds: Sequence[int], shared: bool, stack: bool = True) -> list[Run]:
         """Runs for `seeds`, in order, on the first seed's task: one run of them all if they can be stacked."""
         drawn = self.draw(seeds[0])

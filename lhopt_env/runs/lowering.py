@@ -11,7 +11,7 @@ from torch.nn import functional as F
 aten = torch.ops.aten
 
 # The native kernel changes the running statistics without saying so, which a captured graph would miss.
-DECOMPOSITIONS = get_decompositions([aten.native_batch_norm, aten.native_batch_norm_backward])
+DECOMPOSITIONS: Any = get_decompositions([aten.native_batch_norm, aten.native_batch_norm_backward])
 
 # A stack of convolutions is one grouped convolution, whose CPU kernel is slow where a group has few channels.
 FEW_CHANNELS = 32

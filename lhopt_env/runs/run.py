@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from lhopt_env.optim.core import InnerOptimizer
 from lhopt_env.optim.ledger import Ledger
@@ -17,6 +18,8 @@ from lhopt_env.tasks.task import Task
 
 # Windows in a row that the loss must stay past the divergence limit. One alone may be a spike that mends.
 PATIENCE = 2
+# Agents often step their environment under no_grad or inference_mode. This undoes both.
+with_gradients = torch.inference_mode(False)
 UNDIAGNOSED = "A gradient was not finite. A stack does not record where: set stack=False, or debug=True."
 
 
@@ -33,6 +36,7 @@ class Run:
         self.diverged, self.ended = np.zeros((2, members), dtype=bool)
         self._begin(np.ones(members, dtype=bool))
 
+    @with_gradients
     def restart(self, rows: np.ndarray, seeds: Sequence[int]) -> None:
         """Begins new episodes for some members of a stack, while the others wait."""
         assert isinstance(self.learners, Stacked)
@@ -52,6 +56,7 @@ class Run:
         if self.task.validation is None:
             self._judge(rows)
 
+    @with_gradients
     def advance(self, moves: np.ndarray) -> np.ndarray:
         """Applies `[members, actions]` log-factors and trains for a window. Returns the rewards."""
         book, optimizer, living = self._book, self.optimizer, ~self.ended

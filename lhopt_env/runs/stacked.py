@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,11 +33,11 @@ class Graphs:
     """Captured graphs, kept from episode to episode for the architectures that were used last."""
 
     def __init__(self) -> None:
-        self._kept: OrderedDict[Any, dict[Any, Callable[..., list[Tensor]]]] = OrderedDict()
+        self._kept: OrderedDict[Any, dict[Any, Callable[..., list[Tensor]] | None]] = OrderedDict()
 
-    def of(self, task: Task, *variant: Any) -> dict[Any, Callable[..., list[Tensor]]]:
+    def of(self, task: Task, *variant: Any) -> dict[Any, Callable[..., list[Tensor]] | None]:
         # Equal builders make equal architectures; the families rely on this.
-        key = (*(f if f.__hash__ else id(f) for f in (task.model, task.loss)), task.autocast, *variant)
+        key = (*(f if isinstance(f, Hashable) else id(f) for f in (task.model, task.loss)), task.autocast, *variant)
         self._kept[key] = graphs = self._kept.pop(key, {})
         if len(self._kept) > MOST_ARCHITECTURES:
             self._kept.popitem(last=False)
@@ -124,7 +124,7 @@ class Stacked:
         self._feed.start(0, self._seed)
         batch = self._feed.draw()
         with Randomness(self._seed, Purpose.MODEL, self._device):
-            check_pure(self._task, self._build(self._seed), batch)
+            check_pure(self._task, self._build(self._seed), self._build(self._seed + 1), batch)
             if not self._shared:
                 batch = pytree.tree_map_only(Tensor, lambda leaf: torch.stack([leaf] * self.members), batch)
             self._graph(self._pass.train_step, batch, not self._shared)
@@ -133,8 +133,6 @@ class Stacked:
         """Gives a member the weights and the batches of a new episode."""
         weights, others = self._build(self._seed if self._shared else seed).tensors()
         for stack, own in zip((*self._weights, *self._others), (*weights, *others), strict=True):
-            if stack.shape[1:] != own.shape:
-                raise CannotStack("its architecture changes with the seed")
             stack[member] = own
         if not (self._shared and self._faults):
             self._feed.start(member, seed)
@@ -151,6 +149,8 @@ class Stacked:
     def _graph(self, function: Callable[..., list[Tensor]], batch: Any, stacked: bool) -> Callable[..., Any] | None:
         key = (function.__name__, signature(batch))
         if key not in self._graphs and len(self._graphs) < MOST_SHAPES:
+            # Stays if the capture fails, so that it is not tried again.
+            self._graphs[key] = None
             self._graphs[key] = capture(function, self._weights, self._others, batch, stacked, self._shared)
         return self._graphs.get(key)
 
@@ -159,8 +159,7 @@ class Stacked:
         try:
             graph = None if isinstance(batch, Unstacked) else self._graph(function, batch, stacked)
         except CannotStack:
-            # The first batch could be stacked, and this one cannot. Do not pay for more attempts.
-            self._graphs.update({attempt: None for attempt in range(MOST_SHAPES)})  # type: ignore[misc]
+            # The first batch could be stacked, and this one cannot.
             graph = None
         if graph is not None:
             return graph(*self._weights, *self._others, *tensors_of(batch))

@@ -45,7 +45,7 @@ class Blueprint:
 
 
 def _pick(rng: np.random.Generator, choices: Sequence[T]) -> T:
-    return choices[rng.integers(len(choices))]
+    return choices[int(rng.integers(len(choices)))]
 
 
 def _log_uniform(rng: np.random.Generator, low: float, high: float) -> float:
@@ -82,7 +82,7 @@ def _noise(rng: np.random.Generator, like: Tensor, low: float, high: float) -> T
     return torch.from_numpy(rng.standard_normal(like.shape, dtype=np.float32)) * _log_uniform(rng, low, high)
 
 
-_MLPS = (
+_MLPS: tuple[Any, ...] = (
     ((16, 24, CLASSES), nn.ReLU, None, 16),
     ((32, 32, 32, CLASSES), nn.ReLU, None, 64),
     ((16, 16, 16, 16, 16, CLASSES), nn.Tanh, None, 32),
@@ -96,20 +96,20 @@ _MLPS = (
 def classification(rng: np.random.Generator) -> Task:
     """MLPs that learn a random teacher's noisy labels."""
     *arguments, batch_size = _pick(rng, _MLPS)
-    inputs, targets, _ = synthetic.table(int(rng.integers(synthetic.VARIANTS)), arguments[0][0])  # type: ignore[index]
+    inputs, targets, _ = synthetic.table(int(rng.integers(synthetic.VARIANTS)), arguments[0][0])
     labels = (targets + _noise(rng, targets, 0.05, 0.8)).argmax(1)
     model = Blueprint(models.mlp, tuple(arguments))
-    return _task(rng, "classification", model, models.classification_loss, (inputs, labels), batch_size, 1500)  # type: ignore[arg-type]
+    return _task(rng, "classification", model, models.classification_loss, (inputs, labels), batch_size, 1500)
 
 
 def regression(rng: np.random.Generator) -> Task:
     """MLPs that learn a random teacher's noisy values."""
     *arguments, batch_size = _pick(rng, _MLPS[:4])
-    inputs, targets, _ = synthetic.table(int(rng.integers(synthetic.VARIANTS)), arguments[0][0])  # type: ignore[index]
+    inputs, targets, _ = synthetic.table(int(rng.integers(synthetic.VARIANTS)), arguments[0][0])
     data = (inputs, targets + _noise(rng, targets, 0.03, 0.7))
     return _task(
         rng, "regression", Blueprint(models.mlp, tuple(arguments)), models.regression_loss, data, batch_size, 1500
-    )  # type: ignore[arg-type]
+    )
 
 
 def autoencoder(rng: np.random.Generator) -> Task:

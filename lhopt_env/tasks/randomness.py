@@ -45,7 +45,7 @@ class Randomness:
         self._torch = [
             torch.Generator(g.device).manual_seed(own + i).get_state() for i, g in enumerate(self._generators)
         ]
-        self._numpy: Any = np.random.PCG64(own)
+        self._numpy: Any = np.random.RandomState(own).get_state()
         self._python = random.Random(own).getstate()
         self._depth = 0
 
@@ -54,8 +54,8 @@ class Randomness:
             other = generator.get_state()
             generator.set_state(self._torch[index])
             self._torch[index] = other
-        numpy, python = np.random.get_bit_generator(), random.getstate()
-        np.random.set_bit_generator(self._numpy)
+        numpy, python = np.random.get_state(), random.getstate()  # noqa: NPY002
+        np.random.set_state(self._numpy)  # noqa: NPY002
         random.setstate(self._python)
         self._numpy, self._python = numpy, python
 

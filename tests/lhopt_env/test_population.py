@@ -117,6 +117,27 @@ def test_a_model_that_cannot_be_stacked_runs_one_by_one_and_says_so_once(make_ta
     assert len(caught) == 1
 
 
+class RandomFeatures(nn.Linear):
+    def __init__(self):
+        super().__init__(6, 2)
+        self.mixing = torch.randn(6, 6)
+
+    def forward(self, x):
+        return super().forward(x @ self.mixing)
+
+
+def test_a_random_tensor_that_is_no_buffer_is_not_shared_by_mistake(make_task):
+    with pytest.warns(UserWarning, match="outside its parameters and buffers"):
+        compare({"task": make_task(model=RandomFeatures, steps=10)}, members=2, decisions=2, atol=0)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_an_agent_may_step_with_gradients_off(make_task, mode):
+    task = make_task(steps=10)
+    with mode():
+        compare({"task": task}, members=2, decisions=2)
+
+
 @pytest.mark.parametrize("stack", [True, False])
 def test_a_diverged_member_starts_again_and_disturbs_nobody(make_task, stack):
     settings = {"task": make_task(steps=100), "decisions": 16, "lr": 0.1, "stack": stack}
