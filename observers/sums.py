@@ -40,7 +40,7 @@ _DEGREES = np.array([{"gg": 2, "pp": 2, "gp": 2, "mm": 2, "gm": 2, "gu": 1, "gw"
 
 _ORDER = "gpmuw"
 _PAIRS = [(_ORDER.index(name[0]), _ORDER.index(name[1])) for name in Sums._fields[1:10]]
-_IN_GRAM = torch.tensor([len(_ORDER) * a + b for a, b in _PAIRS])
+_IN_GRAM = torch.tensor([[len(_ORDER) * a + b for a, b in _PAIRS]])
 _OPTIONAL = ("u_abs", "varying", "g_sixth")
 # Below this many weights a call costs more than a pass over memory.
 _SMALL = 2**12
@@ -55,10 +55,12 @@ def measure(
         row = torch.stack([torch.linalg.vecdot(five[a], five[b]) for a, b in _PAIRS], dim=1)
     elif g.shape[1] <= _SMALL:
         together = torch.cat(five)
-        row = (together @ together.T).view(1, -1).index_select(1, _IN_GRAM.to(g.device))
+        row = torch.mm(together, together.t()).take(_IN_GRAM if g.is_cpu else _IN_GRAM.to(g.device))
     else:
         # torch.dot needs no temporary of the tensor's size.
         row = torch.stack([torch.dot(five[a][0], five[b][0]) for a, b in _PAIRS])[None]
+    if not needs:
+        return row
     optional = {
         "u_abs": lambda: u.abs(),
         "varying": lambda: (g - p).square() > 2 * variance_threshold,

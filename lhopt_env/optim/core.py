@@ -12,7 +12,7 @@ from lhopt_env.optim.clock import RATE_PAST_BUDGET, Clock, trapezoid
 from lhopt_env.optim.dropout import Dropouts
 from lhopt_env.optim.hyperparameters import Hyperparameters
 from lhopt_env.optim.inspection import inspect
-from lhopt_env.optim.ledger import Ledger
+from lhopt_env.optim.ledger import Ledger, every, some
 from lhopt_env.optim.settings import OptimSettings
 from lhopt_env.optim.slots import Slot
 from lhopt_env.optim.trends import Trends
@@ -85,7 +85,8 @@ class InnerOptimizer:
     @property
     def position(self) -> np.ndarray:
         """How much of the budget is used up."""
-        return self.book.steps + self.settings.update_cost * self.book.updates
+        cost = self.settings.update_cost
+        return self.book.steps + cost * self.book.updates if cost else self.book.steps.copy()
 
     @property
     def progress(self) -> np.ndarray:
@@ -144,7 +145,7 @@ class InnerOptimizer:
         norms = updater.norms(gradients) if norms is None else norms
         valid = active & np.isfinite(norms)
         book.steps += active
-        if valid.all():
+        if every(valid):
             book.in_a_row[:] = 0
         else:
             invalid = active & ~valid
@@ -161,11 +162,11 @@ class InnerOptimizer:
         phase = self.trends.steps % self._spacing
         outputs: dict[str, Tensor] = self._activations.take() if self._activations is not None else {}
         sampled = valid & (phase == 0) & (watcher.book.paired > 0)
-        if sampled.any():
+        if some(sampled):
             watcher.sample(gradients, sampled, norms, outputs)
         watcher.book.paired[active] = 0
         kept = valid & (phase == self._spacing - 1)
-        if kept.any():
+        if some(kept):
             watcher.keep(gradients, kept, norms)
         self._arm()
 
@@ -174,12 +175,12 @@ class InnerOptimizer:
         last = (position + self.settings.update_cost >= self.clock.budget) & ~past_budget
         pending = updater.book.pending + valid
         due = (valid & (pending >= self.hyper.accumulation)) | (active & last & (pending > 0))
-        direct = not (updater.book.pending.any() or (valid & ~due).any())
+        direct = not (some(updater.book.pending) or some(valid & ~due))
         if not direct and valid.any():
             updater.accumulate(gradients, valid)
-        if due.any():
+        if some(due):
             schedule = self.schedule(position)
-            if self.settings.shape != "constant" and past_budget.any():
+            if self.settings.shape != "constant" and some(past_budget):
                 schedule = np.where(past_budget, RATE_PAST_BUDGET, schedule)
             if direct:
                 clipped = updater.apply(gradients, norms, due, schedule, book.steps, self._ones)

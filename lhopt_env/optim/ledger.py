@@ -5,6 +5,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 
+def some(values: np.ndarray) -> bool:
+    """`values.any()`, in a third of the time. A small model's step asks a dozen such questions."""
+    return bool(np.count_nonzero(values))
+
+
+def every(values: np.ndarray) -> bool:
+    return bool(np.count_nonzero(values) == values.size)
+
+
 class Ledger:
     """A set of named arrays, so that restarting a member, saving and loading are written once."""
 

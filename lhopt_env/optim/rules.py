@@ -1,6 +1,7 @@
 """The update rules."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -8,6 +9,11 @@ from torch import Tensor
 from lhopt_env.optim.shampoo import Shampoo
 from lhopt_env.optim.slots import Slot
 from lhopt_env.optim.transform import Coefficients, Stack, Transform, descend
+
+
+@cache
+def _late_step(device: torch.device) -> Tensor:
+    return torch.full((), 1e9, dtype=torch.float32, device=device)
 
 
 class Adam:
@@ -33,7 +39,7 @@ class Adam:
         """`update` of `scale * gradient` for one member, in a single pass over memory."""
         device = gradients[0].device
         # At so late a step the kernel's own corrections are 1, and ours go into the rate and epsilon.
-        late = torch.full((), 1e9, dtype=torch.float32, device=device)
+        late = _late_step(device)
         torch._fused_adamw_(
             [slot.weight for slot in slots],
             gradients,

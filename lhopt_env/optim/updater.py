@@ -1,5 +1,6 @@
 """Turns valid gradients into changes of the weights: accumulation, clipping, then the rule."""
 
+import math
 from collections.abc import Sequence
 from itertools import compress
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lhopt_env.optim.hyperparameters import Hyperparameters
-from lhopt_env.optim.ledger import Ledger
+from lhopt_env.optim.ledger import Ledger, every, some
 from lhopt_env.optim.rules import RULES, Adam
 from lhopt_env.optim.settings import OptimSettings
 from lhopt_env.optim.shampoo import FIRST_REFRESHES, REFRESH_STEPS
@@ -33,10 +34,12 @@ def gradient_norms(gradients: Gradients, members: int) -> np.ndarray:
     if not present:
         return np.zeros(members)
     if members == 1:
-        parts = torch.stack(torch._foreach_norm(present))[None]
+        norms = np.array([math.hypot(*torch.stack(torch._foreach_norm(present)).tolist())])
+        if 1e-15 <= norms[0] < math.inf:
+            return norms
     else:
         parts = torch.stack([torch.linalg.vector_norm(gradient, dim=1) for gradient in present], dim=1)
-    norms = np.sqrt(np.square(parts.to("cpu", torch.float64).numpy()).sum(1))
+        norms = np.sqrt(np.square(parts.to("cpu", torch.float64).numpy()).sum(1))
     # Squares of finite values overflow above 1e19 and vanish below 1e-19.
     for row in np.flatnonzero(~(norms < np.inf) | (norms < 1e-15)):
         rows = [gradient.reshape(members, -1)[row] for gradient in present]
@@ -138,11 +141,8 @@ class Updater:
         book.correction += mix * (1 - book.correction)
         book.correction_two += mix_two * (1 - book.correction_two)
         table = self._table(values["lr"] * (schedule[:, None] * column), mix, mix_two, factors * scale[:, None])
-        # Counted in steps, so that the members of a stack refresh together however they accumulate.
-        period = steps // REFRESH_STEPS
-        stale = due & ((period > book.refreshed) | (book.count.max(1) <= FIRST_REFRESHES))
-        book.refreshed[due] = period[due]
-        rows, refresh = None if due.all() else self._indices(due), self._indices(stale) if stale.any() else None
+        rows = None if every(due) else self._indices(due)
+        refresh = self._stale(due, steps) if self._settings.rule == "shampoo" else None
         stack = Stack(self._members, rows, self._dtype, refresh)
         fused: dict[tuple[Coefficients, float, torch.dtype, torch.device], tuple[list[Slot], list[Tensor]]] = {}
         for slot, transform, gradient, (*numbers, factor) in zip(
@@ -162,6 +162,13 @@ class Updater:
         for (k, factor, _, _), (slots, batch_gradients) in fused.items():
             Adam.update_fused(slots, batch_gradients, k, factor)
         return clipped
+
+    def _stale(self, due: np.ndarray, steps: np.ndarray) -> Tensor | None:
+        """Whose preconditioners are due. It counts steps, so a stack stays in time however it accumulates."""
+        book, period = self.book, steps // REFRESH_STEPS
+        stale = due & ((period > book.refreshed) | (book.count.max(1) <= FIRST_REFRESHES))
+        book.refreshed[due] = period[due]
+        return self._indices(stale) if some(stale) else None
 
     def _indices(self, rows: np.ndarray) -> Tensor:
         return torch.from_numpy(np.flatnonzero(rows)).to(self._slots[0].weight.device)

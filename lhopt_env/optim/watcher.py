@@ -88,7 +88,8 @@ class Watcher:
             )
             momentum = slot.state["momentum"] if started else torch.zeros_like(gradient)
             direction = transform.direction(slot, k) if started else momentum
-            g, p, m, u, w = (t.reshape(members, -1) for t in (gradient, previous, momentum, direction, slot.weight))
+            five = (gradient, previous, momentum, direction, slot.weight)
+            g, p, m, u, w = five if members > 1 else [tensor.reshape(1, -1) for tensor in five]
             indices.append(index)
             measured.append(measure(g, p, m, u, w, self._needs, self._settings.variance_threshold))
             if self.kinds:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from lhopt_env.optim.core import InnerOptimizer
-from lhopt_env.optim.ledger import Ledger
+from lhopt_env.optim.ledger import Ledger, some
 from lhopt_env.optim.settings import OptimSettings
 from lhopt_env.runs.rewards import REWARDS, Outcome, terminal
 from lhopt_env.runs.settings import EnvSettings
@@ -16,8 +16,8 @@ from lhopt_env.runs.single import Single
 from lhopt_env.runs.stacked import Stacked
 from lhopt_env.tasks.task import Task
 
-# Windows in a row that the loss must stay past the divergence limit. One alone may be a spike that mends.
-PATIENCE = 2
+# The share of the budget for which the loss must stay past the divergence limit. A shorter spell may still mend.
+PATIENCE = 0.15
 # Agents often step their environment under no_grad or inference_mode. This undoes both.
 with_gradients = torch.inference_mode(False)
 UNDIAGNOSED = "A gradient was not finite. A stack does not record where: set stack=False, or debug=True."
@@ -83,11 +83,11 @@ class Run:
 
     def _train(self, rows: np.ndarray) -> None:
         book, optimizer, learners = self._book, self.optimizer, self.learners
-        unmeasured = np.isnan(book.origin).any()
+        began, unmeasured = optimizer.progress, np.isnan(book.origin).any()
         with learners.randomness:
-            while (active := rows & ~(optimizer.window_over | optimizer.out_of_patience)).any():
+            while some(active := rows & ~(optimizer.window_over | optimizer.out_of_patience)):
                 gradients, losses = learners.gradients(active)
-                if learners.new_epoch.any():
+                if some(learners.new_epoch):
                     optimizer.start_epoch(active & learners.new_epoch)
                 valid = optimizer.step(gradients, losses, active)
                 if isinstance(learners, Single):
@@ -97,7 +97,7 @@ class Run:
                 if unmeasured:
                     book.origin = np.where(np.isnan(book.origin) & valid & np.isfinite(losses), losses, book.origin)
         loss, _ = optimizer.trends.loss()
-        book.over[rows] = ((book.over + 1) * (loss > self._limit()))[rows]
+        book.over[rows] = ((book.over + optimizer.progress - began) * (loss > self._limit()))[rows]
         self.diverged |= rows & (optimizer.out_of_patience | (book.over >= PATIENCE))
 
     def _limit(self) -> np.ndarray:

@@ -64,7 +64,7 @@ class IndexFeed:
             self._order[member] = self._streams[member].permutation(self._examples.size)
 
     def _take(self, rows: np.ndarray) -> list[Tensor]:
-        index = torch.from_numpy(rows.reshape(-1)).to(self._tensors[0].device)
+        index = torch.as_tensor(rows.reshape(-1), device=self._tensors[0].device)
         if rows.ndim == 1:
             return [tensor.index_select(0, index) for tensor in self._tensors]
         return [tensor.index_select(0, index).unflatten(0, rows.shape) for tensor in self._tensors]

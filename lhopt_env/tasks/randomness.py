@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterable
 from enum import IntEnum
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,14 @@ def stream(seed: int, purpose: Purpose) -> np.random.Generator:
     return np.random.default_rng([seed, purpose])
 
 
+@lru_cache(maxsize=16)
+def _first_states(seed: int, purpose: Purpose, devices: tuple[torch.device, ...]) -> tuple[Any, Any, Any]:
+    """Cached, since each validation of a run starts from the same states."""
+    own = int(stream(seed, purpose).integers(2**31))
+    of_torch = [torch.Generator(device).manual_seed(own + index).get_state() for index, device in enumerate(devices)]
+    return of_torch, np.random.RandomState(own).get_state(), random.Random(own).getstate()
+
+
 class Randomness:
     """Inside `with`, the global generators of torch, NumPy and Python continue this object's own seeded streams.
 
@@ -41,12 +50,9 @@ class Randomness:
             held = (getattr(holder, "generator", None) for holder in holders)
             self._generators += [generator for generator in held if isinstance(generator, torch.Generator)]
         self._generators = list(dict.fromkeys(self._generators))
-        own = int(stream(seed, purpose).integers(2**31))
-        self._torch = [
-            torch.Generator(g.device).manual_seed(own + i).get_state() for i, g in enumerate(self._generators)
-        ]
-        self._numpy: Any = np.random.RandomState(own).get_state()
-        self._python = random.Random(own).getstate()
+        devices = tuple(generator.device for generator in self._generators)
+        first_torch, self._numpy, self._python = _first_states(seed, purpose, devices)
+        self._torch = list(first_torch)
         self._depth = 0
 
     def _swap(self) -> None:
