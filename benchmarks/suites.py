@@ -17,7 +17,7 @@ class Suite:
     """
 
     tasks: tuple[str, ...]
-    methods: tuple[str, ...] = ("policy", "peers")
+    methods: tuple[str, ...]
     budgets: tuple[float, ...] = BUDGETS
     tuning_seeds: tuple[int, ...] = TUNING_SEEDS
     scoring_seeds: tuple[int, ...] = SCORING_SEEDS
@@ -26,7 +26,10 @@ class Suite:
 
 SUITES = {
     "smoke": Suite(("digits-conv", "docs-gru"), ("policy", "adamw-1e-3", "adamw", "muon")),
-    "standard": Suite((*DEVELOPMENT, *TEST)),
+    # The Optuna search is left to be asked for, since no runs of it are stored.
+    "standard": Suite(
+        (*DEVELOPMENT, *TEST), ("policy", "adamw-1e-3", "adamw", "muon", "sgd", "schedule-free", "prodigy")
+    ),
     # AdamW is scored on the one seed that it was tuned on, which favours it.
     "far": Suite(tuple(FAR), ("policy", "adamw"), (1.0,), SCORING_SEEDS[:1], SCORING_SEEDS[:1], start=1e-3),
 }
