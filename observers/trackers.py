@@ -27,7 +27,7 @@ class Snapshot(NamedTuple):
     first_ww: np.ndarray
     """`[members, scopes]`: the sum of w^2 at the start of the run, to set against `sums.ww`."""
     run: dict[str, np.ndarray]
-    """`[members]` each: the values of the trackers in `RUN`."""
+    """`[members]` each: the values of the trackers in `RUN` and `REPEATS`."""
     hyperparameters: np.ndarray
     """`[members, actions]`: the log of each multiplier but the global rate's."""
     summaries: dict[str, np.ndarray]
@@ -43,7 +43,7 @@ class Tracker:
     axes: tuple[str, ...] = ()
     limit: float = LIMIT_WITH_UNITS
     needs: str | None = None
-    """The optional sum, or the kind of tensor summary, that it reads."""
+    """The optional sum or the kind of tensor summary that it reads, or "inputs"."""
 
 
 def log_update_size(snapshot: Snapshot) -> np.ndarray:
@@ -73,8 +73,8 @@ def _of_sums(function: Callable[[Sums], np.ndarray], limit: float = LIMIT, needs
     return Tracker(function.__name__.replace("_", "-"), partial(_read_sums, function), ("scopes",), limit, needs)
 
 
-def _of_run(name: str) -> Tracker:
-    return Tracker(name, partial(_read_run, name), limit=LIMIT)
+def _of_run(name: str, needs: str | None = None) -> Tracker:
+    return Tracker(name, partial(_read_run, name), limit=LIMIT, needs=needs)
 
 
 def _summary(kind: str) -> Tracker:
@@ -91,10 +91,13 @@ RUN = (
     "loss-fall",
     "gradient-trend",
     "gradient-fall",
+    "gradient-drop",
     "gradient-spread",
     "clipped-share",
     "skipped-share",
 )
+# These read the model's inputs.
+REPEATS = ("log-passes", "log-planned-passes", "log-weights-per-example")
 
 TRACKERS = {
     tracker.name: tracker
@@ -116,6 +119,7 @@ TRACKERS = {
         Tracker("log-weight-growth", log_weight_growth, ("scopes",), LIMIT),
         Tracker("hyperparameters", attrgetter("hyperparameters"), ("actions",), LIMIT),
         *map(_of_run, RUN),
+        *(_of_run(name, "inputs") for name in REPEATS),
         *map(_summary, KINDS),
     )
 }

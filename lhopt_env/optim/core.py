@@ -13,7 +13,8 @@ from lhopt_env.optim.dropout import Dropouts
 from lhopt_env.optim.hyperparameters import Hyperparameters
 from lhopt_env.optim.inspection import inspect
 from lhopt_env.optim.ledger import Ledger, every, some
-from lhopt_env.optim.settings import OptimSettings
+from lhopt_env.optim.repeats import Repeats
+from lhopt_env.optim.settings import OptimSettings, as_tracker
 from lhopt_env.optim.slots import Slot
 from lhopt_env.optim.trends import Trends
 from lhopt_env.optim.updater import Gradients, Updater
@@ -38,6 +39,9 @@ class InnerOptimizer:
         self.updater = Updater(slots, members, settings, self.hyper)
         self.watcher = Watcher(slots, members, settings, self.updater)
         self.trends = Trends(members)
+        counts_passes = any(as_tracker(observer).needs == "inputs" for observer in settings.observers)
+        self.repeats = Repeats(members) if counts_passes else None
+        """Whoever makes the forward pass shows it each step's examples."""
         self.book = Ledger(members, steps=(), updates=(), skipped=(), in_a_row=(), pardoned=(), window=(), structure=())
         self.patience = 0 if settings.debug else settings.max_consecutive_invalid
         self._ones = np.ones(members)
@@ -51,8 +55,8 @@ class InnerOptimizer:
 
     @property
     def _books(self) -> dict[str, Ledger]:
-        parts = {"core": self, "hyper": self.hyper, "updater": self.updater, "watcher": self.watcher}
-        return {"trends": self.trends.book} | {name: part.book for name, part in parts.items()}  # type: ignore[attr-defined]
+        names = ("trends", "hyper", "updater", "watcher", "repeats")
+        return {"core": self.book} | {name: part.book for name in names if (part := getattr(self, name))}
 
     def start(self, rows: np.ndarray) -> None:
         """Begins a run from the present weights."""
@@ -192,13 +196,16 @@ class InnerOptimizer:
 
     def observe(self) -> np.ndarray:
         """`[members, entries]`."""
+        weights = max(1, sum(slot.size for slot in self.slots if slot.trainable))
         constants = {
             "log-steps": math.log(self.clock.budget),
-            "log-parameters": math.log(max(1, sum(slot.size for slot in self.slots if slot.trainable))),
+            "log-parameters": math.log(weights),
             "log-update-cost": math.log1p(self.settings.update_cost),
         }
         run = {name: value * self._ones for name, value in constants.items()} | self.trends.trackers()
         run |= {"progress": self.progress, "log-structure": np.log(self.book.structure)}
+        if self.repeats is not None:
+            run |= self.repeats.trackers(self.book.steps, self.progress, weights)
         return self.watcher.observe(self.hyper, run)
 
     def decide(self, moves: np.ndarray, rows: np.ndarray) -> None:
@@ -222,7 +229,7 @@ class InnerOptimizer:
 
     def load(self, saved: dict[str, Any]) -> None:
         for name, book in self._books.items():
-            book.load(saved[name])
+            book.load(saved.get(name, {}))
         self.dropouts.starts = np.array(saved["dropout"])
         self.dropouts.apply(self.hyper.book.log)
         self.hyper.refresh()

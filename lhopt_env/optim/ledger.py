@@ -35,7 +35,7 @@ class Ledger:
 
     def load(self, saved: dict[str, Any]) -> None:
         for name, array in vars(self).items():
-            # Slots that were added since keep their zeros.
-            values = np.array(saved[name], dtype=float)
+            # Slots that were added since, and arrays that an earlier release did not have, keep their zeros.
+            values = np.array(saved.get(name, ()), dtype=float)
             if values.size:
                 array[tuple(map(slice, values.shape))] = values

@@ -24,6 +24,7 @@ from lhopt_env.optim.slots import Slot, guess_role, make_slot, model_slots, unwr
 from lhopt_env.optim.team import Team, find_team
 from lhopt_env.optim.weights import Weights
 from lhopt_env.policy import Policy, merge_settings, shipped_names
+from observers.inputs import Inputs
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -81,6 +82,7 @@ class LHOpt(torch.optim.Optimizer):
         self._parameters: list[Tensor] = []
         self._started = self._joined = False
         self._team: Team | None = None
+        self._inputs: Inputs | None = None
         self._scaler = UsersScaler()
         self._warned: set[str] = set()
         self._core: InnerOptimizer = None  # type: ignore[assignment]
@@ -93,6 +95,7 @@ class LHOpt(torch.optim.Optimizer):
         self._sentry = Sentry(self._model, self.settings.max_consecutive_invalid, self.settings.debug)
         self._passes = BackwardPasses(self._parameters)
         self._core.start(_ONLY)
+        self._watch_inputs()
         self._publish()
 
     def _parameters_in_groups(self) -> list[Tensor]:
@@ -164,6 +167,14 @@ class LHOpt(torch.optim.Optimizer):
             self._core.start(_ONLY)
         self._started = self._joined = True
 
+    def _watch_inputs(self) -> None:
+        """Hooks the model for as long as there is something to learn about its data."""
+        repeats = self._core.repeats
+        if self._model is None or repeats is None or not repeats.watching[0] or self.finished:
+            self._inputs = None
+        elif self._inputs is None:
+            self._inputs = Inputs(self._model)
+
     def _publish(self) -> None:
         """Shows each group's rate under "lr", where loggers look for it."""
         core = self._core
@@ -199,6 +210,8 @@ class LHOpt(torch.optim.Optimizer):
         # With no gradient at all the loop has left a batch out. That uses up the step, and is no fault.
         idle = all(gradient is None for gradient in gradients)
         shared = value if team is None else self._shared_loss(value, team)
+        if self._inputs is not None and core.repeats is not None:
+            core.repeats.see(_ONLY, self._inputs.take(), team.ranks if team else None)
         valid = core.step(gradients, shared, _ONLY, _INVALID if invalid or idle else norms)[0]
         self._weights.write()
         skip = None
@@ -211,6 +224,8 @@ class LHOpt(torch.optim.Optimizer):
             skip = self._sentry.reject_step(core, gradients, value, overflow, team.ranks if team else None)
         if core.window_over[0] and not self.finished:
             self._decide()
+        if self._inputs is not None:
+            self._watch_inputs()
         self._publish()
         if skip is not None:
             self._sentry.announce(skip)
@@ -352,11 +367,20 @@ class LHOpt(torch.optim.Optimizer):
         self._scaler = UsersScaler(**run["scaler"])
         self._sentry.skips = [Skip(step, tuple(modules), *rest) for step, modules, *rest in run["skips"]]
         self._sentry.buffers.begin()
+        self._watch_inputs()
         self._publish()
 
     def __getstate__(self) -> dict[str, Any]:
         # torch keeps only its own three attributes. Hooks, and a scheduler's wrapper of `step`, stay behind.
-        return {key: value for key, value in vars(self).items() if not key.startswith("_optimizer_") and key != "step"}
+        kept = {key: value for key, value in vars(self).items() if not key.startswith("_optimizer_") and key != "step"}
+        return kept | {"_inputs": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # `load_state_dict` comes here too, with torch's attributes alone.
+        if "_core" in state:
+            self._inputs = None
+            self._watch_inputs()
 
 
 def _find_policy(policy: str | Path | Agent | None, settings: dict[str, Any]) -> Agent | None:

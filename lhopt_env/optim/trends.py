@@ -17,7 +17,8 @@ def relative_change(new: np.ndarray, old: np.ndarray) -> np.ndarray:
 class Trends:
     def __init__(self, members: int) -> None:
         # `first` and `last` hold a mean loss and a mean log norm: of the first window with data, and of the last one.
-        self.book = Ledger(members, window=(9,), first=(2,), last=(2,), seen=(2,))
+        # `rise` is how far a window's mean log norm has been above the first's.
+        self.book = Ledger(members, window=(9,), first=(2,), last=(2,), seen=(2,), rise=())
 
     def add_step(self, active: np.ndarray, valid: np.ndarray, norms: np.ndarray, losses: np.ndarray | None) -> None:
         """`norms` is zero where a step is not valid."""
@@ -67,6 +68,7 @@ class Trends:
         means, present = self._means()
         book.first[rows] = np.where(book.seen > 0, book.first, means)[rows]
         book.last[rows] = means[rows]
+        book.rise[rows] = np.maximum(book.rise, means[:, 1] - book.first[:, 1])[rows]
         book.seen[rows] += present[rows]
         book.window[rows] = 0
 
@@ -80,6 +82,7 @@ class Trends:
             "loss-fall": relative_change(first[:, 0], means[:, 0]),
             "gradient-trend": means[:, 1] - last[:, 1],
             "gradient-fall": first[:, 1] - means[:, 1],
+            "gradient-drop": np.maximum(first[:, 1] + book.rise - means[:, 1], 0),
             "gradient-spread": np.sqrt(np.maximum(variance, 0)),
             "clipped-share": ratio(window[:, _CLIPPED], window[:, _UPDATES]),
             "skipped-share": ratio(window[:, _STEPS] - window[:, _VALID], window[:, _STEPS]),

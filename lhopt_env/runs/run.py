@@ -15,6 +15,7 @@ from lhopt_env.runs.settings import EnvSettings
 from lhopt_env.runs.single import Single
 from lhopt_env.runs.stacked import Stacked
 from lhopt_env.tasks.task import Task
+from observers.inputs import Inputs
 
 # The share of the budget for which the loss must stay past the divergence limit. A shorter spell may still mend.
 PATIENCE = 0.15
@@ -30,6 +31,7 @@ class Run:
         self.task, self.learners, self._settings = task, learners, settings
         self.members = members = learners.members
         self.optimizer = InnerOptimizer(learners.slots, members, task.steps, optim, learners.model)
+        self._inputs = Inputs(learners.model) if self.optimizer.repeats else None
         self._reward = REWARDS[settings.reward] if isinstance(settings.reward, str) else settings.reward
         # `first` and `loss` are what the reward reads. `origin` is the first training loss, and NaN until there is one.
         self._book = Ledger(members, first=(), loss=(), origin=(), over=(), paid=())
@@ -87,6 +89,9 @@ class Run:
         with learners.randomness:
             while some(active := rows & ~(optimizer.window_over | optimizer.out_of_patience)):
                 gradients, losses = learners.gradients(active)
+                if self._inputs is not None and optimizer.repeats is not None:
+                    for sharing, examples in learners.examples(self._inputs, active & optimizer.repeats.watching):
+                        optimizer.repeats.see(sharing, examples)
                 if some(learners.new_epoch):
                     optimizer.start_epoch(active & learners.new_epoch)
                 valid = optimizer.step(gradients, losses, active)

@@ -1,5 +1,7 @@
 """The gradients of one member, from the task's own model and plain autograd."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 
@@ -12,6 +14,7 @@ from lhopt_env.optim.updater import Gradients
 from lhopt_env.optim.weights import Weights
 from lhopt_env.tasks.job import Job
 from lhopt_env.tasks.task import Task
+from observers.inputs import Inputs
 
 
 class Single:
@@ -48,6 +51,9 @@ class Single:
         if self._scaler is not None:
             self._scaler.unscale(gradients)
         return gradients, np.array([loss.item()])
+
+    def examples(self, inputs: Inputs, rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        yield rows, inputs.take()
 
     def commit(self, valid: np.ndarray, gradients: Gradients, losses: np.ndarray, optimizer: InnerOptimizer) -> None:
         self._weights.write()

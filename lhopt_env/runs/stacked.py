@@ -3,7 +3,8 @@
 import dataclasses
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,9 +19,10 @@ from lhopt_env.optim.slots import model_slots
 from lhopt_env.optim.updater import Gradients
 from lhopt_env.runs.capture import CannotStack, Pass, capture, check_pure, tensors_of
 from lhopt_env.tasks.feeds import Unstacked, make_feed, signature
-from lhopt_env.tasks.job import build_model, mean_over_validation
+from lhopt_env.tasks.job import build_model, compute_loss, mean_over_validation
 from lhopt_env.tasks.randomness import Purpose, Randomness, stream
 from lhopt_env.tasks.task import Task
+from observers.inputs import Inputs
 
 # Batches of further shapes run member by member, since a capture costs as much as hundreds of steps.
 MOST_SHAPES = 8
@@ -53,6 +55,12 @@ class _SteeredDropout(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return x * (torch.rand_like(x) >= self.rate) / (1 - self.rate) if self.training else x
+
+
+def _own_batch(batch: Any, member: int) -> Any:
+    if isinstance(batch, Unstacked):
+        return batch[member]
+    return pytree.tree_map_only(Tensor, lambda leaf: leaf[member], batch)
 
 
 def _keep_heap() -> None:
@@ -165,10 +173,7 @@ class Stacked:
             return graph(*self._weights, *self._others, *tensors_of(batch))
         results = {}
         for member in range(self.members):
-            if isinstance(batch, Unstacked):
-                own = batch[member]
-            else:
-                own = pytree.tree_map_only(Tensor, lambda leaf, row=member: leaf[row], batch) if stacked else batch  # type: ignore[misc]
+            own = _own_batch(batch, member) if stacked else batch
             if own is not None:
                 parts = ([tensor[member].detach() for tensor in part] for part in (self._weights, self._others))
                 results[member] = [output.detach() for output in function(*parts, own)]
@@ -177,7 +182,7 @@ class Stacked:
         return [torch.stack(outputs) for outputs in zip(*rows, strict=True)]
 
     def gradients(self, active: np.ndarray) -> tuple[Gradients, np.ndarray]:
-        batch = self._feed.draw() if self._shared else self._feed.draw_all(active)
+        self._batch = batch = self._feed.draw() if self._shared else self._feed.draw_all(active)
         losses, *outputs = self._call(self._pass.train_step, batch, not self._shared)
         gradients, self._after = outputs[: len(self._weights)], outputs[len(self._weights) :]
         if self._task.fault_rate:
@@ -186,6 +191,15 @@ class Stacked:
             if any(faulty):
                 gradients[0][torch.tensor(faulty).expand(self.members)] = math.nan
         return [*gradients, *(None for _ in self._frozen)], losses.double().cpu().numpy()
+
+    def examples(self, inputs: Inputs, rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Those of `rows` that shared the last batch, with its fingerprints. A graph calls no hook of `self.model`."""
+        forward = partial(compute_loss, self._task, self.model, device=self._device)
+        if not self._shared:
+            for member in np.flatnonzero(rows).tolist():
+                yield np.arange(self.members) == member, inputs.peek(partial(forward, _own_batch(self._batch, member)))
+        elif rows.any():
+            yield rows, inputs.peek(partial(forward, self._batch))
 
     def commit(self, valid: np.ndarray) -> None:
         """Keeps what the pass did to the buffers of the valid members."""

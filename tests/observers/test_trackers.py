@@ -64,6 +64,7 @@ def test_a_run_reports_the_step_that_it_really_took(make_task, rule):
         "loss-fall": 2 * (first - now) / (now + first),
         "gradient-trend": np.mean(whole[4:]) - np.mean(whole[2:4]),
         "gradient-fall": np.mean(whole[:2]) - np.mean(whole[4:]),
+        "gradient-drop": max(np.mean(whole[i : i + 2]) for i in (0, 2, 4)) - np.mean(whole[4:]),
         "gradient-spread": np.std(whole[4:]),
     }
     seen = optimizer.history[2]["observation"]

@@ -1,0 +1,93 @@
+"""Fingerprints of the examples that a model is given, so that a run can tell when its data repeats."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+# Of a longer example only this many values are read, evenly spaced.
+MOST_VALUES = 2048
+MOST_EXAMPLES = 4096
+# Fingerprints are whole numbers below this, which float64 holds exactly.
+_RANGE = 2**52
+
+
+@cache
+def _multipliers(device: torch.device) -> Tensor:
+    return torch.from_numpy(np.random.RandomState(0).randint(2**62, size=MOST_VALUES, dtype=np.int64) | 1).to(device)
+
+
+def fingerprints(arguments: Any) -> np.ndarray:
+    """`[examples]`: a hash of each row of the tensors in `arguments`. Integer sums make it the same on any device."""
+    leaves = [leaf for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, Tensor) and _has_rows(leaf)]
+    total = np.zeros(min(len(leaves[0]), MOST_EXAMPLES) if leaves else 0, dtype=np.int64)
+    for leaf in leaves:
+        if len(leaf) == len(leaves[0]):
+            rows = leaf.detach()[:MOST_EXAMPLES].reshape(len(total), -1)
+            rows = rows[:, :: -(-rows.shape[1] // MOST_VALUES)]
+            bits = rows.float().view(torch.int32) if rows.is_floating_point() else rows
+            total = 1_000_003 * total + (bits * _multipliers(leaf.device)[: rows.shape[1]]).sum(1).cpu().numpy()
+    return (total ^ (total >> 32)) % _RANGE
+
+
+def _has_rows(tensor: Tensor) -> bool:
+    # A tracer's tensors, and those of a vmap that has ended, have no values to read.
+    if type(tensor) is not Tensor or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        return False
+    dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_complex() or tensor.is_meta)
+    return dense and tensor.ndim > 0 and tensor.numel() > 0
+
+
+class _Seen(BaseException):
+    """Ends a forward pass whose input is all that was wanted."""
+
+
+class _Hook:
+    def __init__(self) -> None:
+        self.arguments: Any = None
+        self.interrupts = False
+
+    def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if self.arguments is None and torch.is_grad_enabled():
+            self.arguments = (args, kwargs)
+            if self.interrupts:
+                raise _Seen
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy or a pickle of the model gets a function of the standard library that does nothing.
+        return getattr, (nullcontext(), "__exit__")
+
+
+def _remove(handles: Sequence[Any]) -> None:
+    for handle in handles:
+        handle.remove()
+
+
+class Inputs:
+    """Keeps the arguments of a step's first training pass. Its hooks go when it does."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._hook = _Hook()
+        # A framework's module may never be called itself, and then its first part stands in.
+        first = next((part for part in model.children() if next(part.parameters(), None) is not None), None)
+        handles = [m.register_forward_pre_hook(self._hook, with_kwargs=True) for m in (model, first) if m is not None]
+        weakref.finalize(self, _remove, handles)
+
+    def take(self) -> np.ndarray:
+        """`[examples]`: the fingerprints of what the model was first given since the last call."""
+        arguments, self._hook.arguments = self._hook.arguments, None
+        return fingerprints(arguments)
+
+    def peek(self, forward: Callable[[], object]) -> np.ndarray:
+        """`take` for a pass that runs only until it reaches the model."""
+        self._hook.arguments, self._hook.interrupts = None, True
+        with suppress(_Seen):
+            forward()
+        self._hook.interrupts = False
+        return self.take()
