@@ -46,19 +46,29 @@ _OPTIONAL = ("u_abs", "varying", "g_sixth")
 _SMALL = 2**12
 
 
+def dot_products(*five: Tensor) -> Tensor:
+    """g, p, m, u and w as `[members, weights]` to `[members, pairs]`."""
+    g = five[0]
+    if g.shape[0] > 1:
+        return torch.stack([torch.linalg.vecdot(five[a], five[b]) for a, b in _PAIRS], dim=1)
+    if g.shape[1] <= _SMALL:
+        together = torch.cat(five)
+        return torch.mm(together, together.t()).take(_IN_GRAM if g.is_cpu else _IN_GRAM.to(g.device))
+    # torch.dot needs no temporary of the tensor's size.
+    return torch.stack([torch.dot(five[a][0], five[b][0]) for a, b in _PAIRS])[None]
+
+
 def measure(
     g: Tensor, p: Tensor, m: Tensor, u: Tensor, w: Tensor, needs: Collection[str] = (), variance_threshold: float = 0.0
 ) -> Tensor:
     """One tensor at one step: five of `[members, weights]` to a row per member, for `collect`."""
-    five = (g, p, m, u, w)
-    if g.shape[0] > 1:
-        row = torch.stack([torch.linalg.vecdot(five[a], five[b]) for a, b in _PAIRS], dim=1)
-    elif g.shape[1] <= _SMALL:
-        together = torch.cat(five)
-        row = torch.mm(together, together.t()).take(_IN_GRAM if g.is_cpu else _IN_GRAM.to(g.device))
-    else:
-        # torch.dot needs no temporary of the tensor's size.
-        row = torch.stack([torch.dot(five[a][0], five[b][0]) for a, b in _PAIRS])[None]
+    return with_optional(dot_products(g, p, m, u, w), g, p, u, needs, variance_threshold)
+
+
+def with_optional(
+    row: Tensor, g: Tensor, p: Tensor, u: Tensor, needs: Collection[str], variance_threshold: float
+) -> Tensor:
+    """Adds to `dot_products` the sums that are only taken on request."""
     if not needs:
         return row
     optional = {

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lhopt_env.lanes.compiler import PLAIN, Compiler
 from lhopt_env.optim.clock import RATE_PAST_BUDGET, Clock, trapezoid
 from lhopt_env.optim.dropout import Dropouts
 from lhopt_env.optim.hyperparameters import Hyperparameters
@@ -30,13 +31,19 @@ class InnerOptimizer:
     """
 
     def __init__(
-        self, slots: Sequence[Slot], members: int, budget: int, settings: OptimSettings, model: nn.Module | None = None
+        self,
+        slots: Sequence[Slot],
+        members: int,
+        budget: int,
+        settings: OptimSettings,
+        model: nn.Module | None = None,
+        compiler: Compiler = PLAIN,
     ) -> None:
         self.slots, self.members, self.settings = slots, members, settings
         self.clock = Clock(budget, settings.decisions, settings.update_cost)
         self.hyper = Hyperparameters(slots, members, settings)
         self.dropouts = Dropouts(model, self.hyper.actions)
-        self.updater = Updater(slots, members, settings, self.hyper)
+        self.updater = Updater(slots, members, settings, self.hyper, compiler)
         self.watcher = Watcher(slots, members, settings, self.updater)
         self.trends = Trends(members)
         counts_passes = any(as_tracker(observer).needs == "inputs" for observer in settings.observers)

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from lhopt_env.lanes.compiler import Compiler
 from lhopt_env.optim.shampoo import Shampoo
 from lhopt_env.optim.slots import Slot
-from lhopt_env.optim.transform import Coefficients, Stack, Transform, descend
+from lhopt_env.optim.transform import Coefficients, Refreshing, Stack, Transform, descend
 
 
 @cache
@@ -16,27 +18,41 @@ def _late_step(device: torch.device) -> Tensor:
     return torch.full((), 1e9, dtype=torch.float32, device=device)
 
 
+def _quotient(momentum: Tensor, variance: Tensor, eps: Any, out: Tensor | None = None) -> Tensor:
+    size = torch.sqrt(variance, out=out).add_(eps)
+    return torch.div(momentum, size, out=size)
+
+
+def _adam(weight: Tensor, momentum: Tensor, variance: Tensor, gradient: Tensor, *numbers: Any) -> None:
+    scale, mix, mix_two, eps, rate, shrink = numbers
+    gradient = gradient * scale
+    momentum.lerp_(gradient, mix)
+    variance.lerp_(gradient.mul_(gradient), mix_two)
+    descend(weight, _quotient(momentum, variance, eps, gradient), rate, shrink)
+
+
+def _adam_direction(out: Tensor, momentum: Tensor, variance: Tensor, eps: Any, gain: Any) -> None:
+    _quotient(momentum, variance, eps, out).mul_(gain)
+
+
 class Adam:
     """u = m / (sqrt(v) + eps), both bias-corrected (Kingma and Ba 2015; Loshchilov and Hutter 2019)."""
 
     buffers: tuple[str, ...] = ("momentum", "variance")
+    refreshing: Refreshing | None = None
 
     def update(self, slot: Slot, gradient: Tensor, k: Coefficients, stack: Stack) -> None:
-        slot.state["momentum"].lerp_(gradient, k.mix)
-        slot.state["variance"].lerp_(gradient.square_(), k.mix_two)
-        descend(slot.weight, self._quotient(slot, k, gradient), k.adam_rate, k.shrink)
+        tensors = (slot.weight, slot.state["momentum"], slot.state["variance"], gradient)
+        stack.compiler.along_rows(_adam, *tensors, k.scale, k.mix, k.mix_two, k.eps, k.adam_rate, k.shrink)
 
-    def direction(self, slot: Slot, k: Coefficients) -> Tensor:
-        return self._quotient(slot, k, None).mul_(k.adam_gain)
-
-    @staticmethod
-    def _quotient(slot: Slot, k: Coefficients, out: Tensor | None) -> Tensor:
-        size = torch.sqrt(slot.state["variance"], out=out).add_(k.eps)
-        return torch.div(slot.state["momentum"], size, out=size)
+    def direction(self, slot: Slot, k: Coefficients, compiler: Compiler) -> Tensor:
+        u = torch.empty_like(slot.state["variance"])
+        compiler.along_rows(_adam_direction, u, slot.state["momentum"], slot.state["variance"], k.eps, k.adam_gain)
+        return u
 
     @staticmethod
-    def update_fused(slots: Sequence[Slot], gradients: list[Tensor], k: Coefficients, scale: float) -> None:
-        """`update` of `scale * gradient` for one member, in a single pass over memory."""
+    def update_fused(slots: Sequence[Slot], gradients: list[Tensor], k: Coefficients) -> None:
+        """`update` for one member, in a single pass over memory."""
         device = gradients[0].device
         # At so late a step the kernel's own corrections are 1, and ours go into the rate and epsilon.
         late = _late_step(device)
@@ -54,20 +70,25 @@ class Adam:
             eps=k.eps,
             amsgrad=False,
             maximize=False,
-            grad_scale=None if scale == 1 else torch.full((), 1 / scale, dtype=torch.float32, device=device),
+            grad_scale=None if k.scale == 1 else torch.full((), 1 / k.scale, dtype=torch.float32, device=device),
         )
+
+
+def _sgd(weight: Tensor, momentum: Tensor, gradient: Tensor, scale: Any, mix: Any, gain: Any, *descent: Any) -> None:
+    descend(weight, momentum.lerp_(gradient * scale, mix) * gain, *descent)
 
 
 class Sgd:
     """u = m / the running RMS of the gradient, so that the rate is a step size in the weights' unit, as Adam's is."""
 
     buffers: tuple[str, ...] = ("momentum",)
+    refreshing: Refreshing | None = None
 
     def update(self, slot: Slot, gradient: Tensor, k: Coefficients, stack: Stack) -> None:
-        slot.state["momentum"].lerp_(gradient, k.mix)
-        descend(slot.weight, self.direction(slot, k), k.lr, k.shrink)
+        numbers = (k.scale, k.mix, k.sgd_gain, k.lr, k.shrink)
+        stack.compiler.along_rows(_sgd, slot.weight, slot.state["momentum"], gradient, *numbers)
 
-    def direction(self, slot: Slot, k: Coefficients) -> Tensor:
+    def direction(self, slot: Slot, k: Coefficients, compiler: Compiler) -> Tensor:
         return slot.state["momentum"] * k.sgd_gain
 
 
@@ -75,14 +96,16 @@ class PlainSgd:
     """`torch.optim.SGD`: u is the undamped sum of gradients, with the weight decay inside it."""
 
     buffers: tuple[str, ...] = ("momentum", "direction")
+    refreshing: Refreshing | None = None
 
     def update(self, slot: Slot, gradient: Tensor, k: Coefficients, stack: Stack) -> None:
+        gradient = gradient * k.scale
         slot.state["momentum"].lerp_(gradient, k.mix)
         updating = k.mix > 0
         slot.state["direction"].mul_(1 - k.mix).add_((gradient + slot.weight * k.weight_decay) * updating)
         slot.weight.sub_(slot.state["direction"] * k.lr)
 
-    def direction(self, slot: Slot, k: Coefficients) -> Tensor:
+    def direction(self, slot: Slot, k: Coefficients, compiler: Compiler) -> Tensor:
         return slot.state["direction"]
 
 
@@ -106,18 +129,23 @@ class Muon:
     """u = the orthogonalised Nesterov momentum (Jordan et al. 2024), at an RMS of about 0.2 (Liu et al. 2025)."""
 
     buffers: tuple[str, ...] = ("momentum", "direction")
+    refreshing: Refreshing | None = None
 
     def update(self, slot: Slot, gradient: Tensor, k: Coefficients, stack: Stack) -> None:
+        gradient = gradient * k.scale
         momentum, kept = slot.state["momentum"].lerp_(gradient, k.mix), slot.state["direction"]
         ahead = momentum.lerp(gradient, k.mix).reshape(stack.members, *slot.matrix)
         gain = 0.2 * max(slot.matrix) ** 0.5
+        u = stack.compiler.across_members(
+            orthogonalise, ahead if stack.rows is None else ahead[stack.rows], stack.dtype
+        )
         if stack.rows is None:
-            kept.copy_(orthogonalise(ahead, stack.dtype).reshape(kept.shape)).mul_(gain)
+            kept.copy_(u.reshape(kept.shape)).mul_(gain)
         else:
-            kept[stack.rows] = orthogonalise(ahead[stack.rows], stack.dtype).flatten(1).to(kept.dtype) * gain
+            kept[stack.rows] = u.flatten(1).to(kept.dtype) * gain
         descend(slot.weight, kept, k.lr, k.shrink)
 
-    def direction(self, slot: Slot, k: Coefficients) -> Tensor:
+    def direction(self, slot: Slot, k: Coefficients, compiler: Compiler) -> Tensor:
         return slot.state["direction"]
 
 

@@ -1,13 +1,15 @@
 """The rule `shampoo`: KL-Shampoo (Lin et al. 2025) with Nesterov momentum, at Muon's fixed size of update."""
 
 import math
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from lhopt_env.lanes.compiler import Compiler
 from lhopt_env.optim.slots import Slot
-from lhopt_env.optim.transform import Coefficients, Stack, descend
+from lhopt_env.optim.transform import Coefficients, Refreshing, Stack, descend
 
 # Larger blocks whiten better, and cost their size in time and memory per weight.
 LARGEST_BLOCK = 128
@@ -46,39 +48,82 @@ def _norms(x: Tensor) -> Tensor:
     return torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_(min=1e-30)
 
 
-class Side:
-    """The rows, or the columns, of a matrix, in equal blocks that each have a Gram matrix and its inverse root."""
+class Side(NamedTuple):
+    """The rows, or the columns, of a matrix, in equal blocks that each have a Gram matrix and its inverse root.
 
-    def __init__(self, name: str, length: int, most_numbers: float) -> None:
-        self.gram, self.root = f"{name}_gram", f"{name}_root"
-        self.blocks = math.ceil(length / LARGEST_BLOCK)
-        while self.blocks < length and 2 * self.blocks * math.ceil(length / self.blocks) ** 2 > most_numbers:
-            self.blocks += 1
-        self.size = math.ceil(length / self.blocks)
-        self.padding = self.blocks * self.size - length
+    Both are kept as `[members, blocks * size, size]`.
+    """
+
+    length: int
+    blocks: int
+    size: int
+
+    @classmethod
+    def of(cls, length: int, most_numbers: float) -> "Side":
+        blocks = math.ceil(length / LARGEST_BLOCK)
+        while blocks < length and 2 * blocks * math.ceil(length / blocks) ** 2 > most_numbers:
+            blocks += 1
+        return cls(length, blocks, math.ceil(length / blocks))
+
+    @property
+    def padding(self) -> int:
+        return self.blocks * self.size - self.length
 
     def split(self, x: Tensor) -> Tensor:
         """`[members, length, other]` to `[members * blocks, size, other]`."""
         return x if self.blocks == 1 else x.reshape(-1, self.size, x.shape[2])
 
-    def whiten(self, state: dict[str, Tensor], x: Tensor) -> Tensor:
+    def whiten(self, root: Tensor, x: Tensor) -> Tensor:
         """The root times `[members, length, other]`."""
-        if self.blocks == 1:
-            return torch.bmm(state[self.root], x)
-        return torch.bmm(state[self.root].view(-1, self.size, self.size), self.split(x)).view(x.shape)
+        return torch.bmm(root, x) if self.blocks == 1 else torch.bmm(self.split(root), self.split(x)).view(x.shape)
 
-    def add(self, state: dict[str, Tensor], x: Tensor, mix: Tensor | float) -> None:
-        blocks, gram = self.split(x), state[self.gram]
+    def add(self, gram: Tensor, x: Tensor, mix: Tensor | float) -> None:
+        blocks = self.split(x)
         gram.lerp_(torch.bmm(blocks, blocks.mT).view(gram.shape), mix)
 
-    def refresh(self, state: dict[str, Tensor], rows: Tensor, count: Tensor | float) -> None:
-        gram = state[self.gram][rows].view(len(rows), self.blocks, self.size, self.size)
-        mean = gram.diagonal(dim1=2, dim2=3).mean((1, 2)).clamp_(min=1e-36)
-        gram = gram / mean[:, None, None, None]
+    def root(self, gram: Tensor, count: Tensor | float) -> Tensor:
+        blocks = gram.view(-1, self.blocks, self.size, self.size)
+        mean = blocks.diagonal(dim1=2, dim2=3).mean((1, 2)).clamp_(min=1e-36)
         # The first few gradients span few directions, and say nothing of the others.
-        seen = count[rows, None] if isinstance(count, Tensor) else count
-        gram.diagonal(dim1=2, dim2=3).add_(DAMPING + 0.5 / seen**2)
-        state[self.root][rows] = inverse_root(gram.flatten(0, 1)).view(len(rows), -1, self.size)
+        seen = count[..., None, None] if isinstance(count, Tensor) else count
+        damping = torch.eye(self.size, dtype=gram.dtype, device=gram.device) * (DAMPING + 0.5 / seen**2)
+        return inverse_root((blocks / mean[:, None, None, None] + damping).flatten(0, 1)).view(gram.shape)
+
+
+def _as_matrix(x: Tensor, left: Side, right: Side) -> Tensor:
+    matrix = x.reshape(-1, left.length, right.length)
+    return F.pad(matrix, (0, right.padding, 0, left.padding)) if left.padding or right.padding else matrix
+
+
+def _estimate(left: Side, right: Side, gradient: Tensor, count: Any, momentum_mix: Any, *state: Tensor) -> None:
+    """Takes the gradient into the Gram matrices."""
+    left_root, right_root, left_gram, right_gram = state
+    g = _as_matrix(gradient, left, right)
+    size = _norms(g)
+    if isinstance(count, Tensor):
+        mix = (count.reciprocal().clamp_(min=GRAM_MIX) * (momentum_mix > 0))[..., None]
+    else:
+        mix = max(GRAM_MIX, 1 / count)
+    by_right, by_left = right.whiten(right_root, g.mT), left.whiten(left_root, g)
+    left.add(left_gram, by_right.mul_(size / _norms(by_right)).mT, mix)
+    right.add(right_gram, by_left.mul_(size / _norms(by_left)).mT, mix)
+
+
+def _precondition(left: Side, right: Side, ahead: Tensor, left_root: Tensor, right_root: Tensor) -> Tensor:
+    u = left.whiten(left_root, right.whiten(right_root, _as_matrix(ahead, left, right).mT).mT)
+    if left.padding or right.padding:
+        u = u[:, : left.length, : right.length]
+    return u.div_(_norms(u).div_(UPDATE_RMS * (left.length * right.length) ** 0.5)).reshape(ahead.shape)
+
+
+def _look_ahead(ahead: Tensor, momentum: Tensor, mix: Any) -> None:
+    """Takes a gradient into the momentum, and turns it into the Nesterov momentum."""
+    torch.lerp(momentum.lerp_(ahead, mix), ahead, mix, out=ahead)
+
+
+def _descend(weight: Tensor, kept: Tensor, u: Tensor, mix: Any, rate: Any, shrink: Any) -> None:
+    kept.copy_(torch.where(mix > 0, u, kept) if isinstance(mix, Tensor) else u)
+    descend(weight, u, rate, shrink)
 
 
 class Shampoo:
@@ -92,10 +137,11 @@ class Shampoo:
     """
 
     buffers: tuple[str, ...] = ("momentum",)
+    refreshing: Refreshing | None = Refreshing(REFRESH_STEPS, FIRST_REFRESHES)
 
     def __init__(self, matrix: tuple[int, int], compact: bool) -> None:
         most_numbers = math.prod(matrix) / 2 if compact else math.inf
-        self._left, self._right = Side("left", matrix[0], most_numbers), Side("right", matrix[1], most_numbers)
+        self._sides = {"left": Side.of(matrix[0], most_numbers), "right": Side.of(matrix[1], most_numbers)}
         self._compact = compact
 
     def begin(self, slot: Slot, members: int) -> None:
@@ -103,49 +149,30 @@ class Shampoo:
         dtype = torch.bfloat16 if self._compact else momentum.dtype
         slot.state["direction"] = torch.zeros_like(momentum, dtype=dtype)
         slot.state["previous"] = slot.state.get("previous", torch.zeros_like(momentum)).to(dtype)
-        for side in (self._left, self._right):
-            slot.state[side.gram] = momentum.new_zeros(members, side.blocks * side.size, side.size)
-            slot.state[side.root] = torch.zeros_like(slot.state[side.gram])
-
-    def _as_matrix(self, x: Tensor, slot: Slot, members: int) -> Tensor:
-        matrix = x.reshape(members, *slot.matrix)
-        padding = (0, self._right.padding, 0, self._left.padding)
-        return F.pad(matrix, padding) if any(padding) else matrix
+        for name, side in self._sides.items():
+            slot.state[f"{name}_gram"] = momentum.new_zeros(members, side.blocks * side.size, side.size)
+            slot.state[f"{name}_root"] = torch.zeros_like(slot.state[f"{name}_gram"])
 
     def update(self, slot: Slot, gradient: Tensor, k: Coefficients, stack: Stack) -> None:
-        state, left, right, members = slot.state, self._left, self._right, stack.members
-        refresh = stack.refresh
+        state, sides, rows, compiler = slot.state, tuple(self._sides.values()), stack.refresh, stack.compiler
         if "direction" not in state:
-            self.begin(slot, members)
-            refresh = torch.arange(members, device=gradient.device)
-        if refresh is not None:
+            self.begin(slot, stack.members)
+            rows = torch.arange(stack.members, device=gradient.device)
+        roots, grams = (state["left_root"], state["right_root"]), (state["left_gram"], state["right_gram"])
+        if rows is not None:
             # A run that has just begun has zero roots, and starts from the identity.
-            for side in (left, right):
-                diagonal = state[side.root].view(members, side.blocks, side.size, side.size).diagonal(dim1=2, dim2=3)
+            for side, root in zip(sides, roots, strict=True):
+                diagonal = root.view(-1, side.size, side.size).diagonal(dim1=1, dim2=2)
                 diagonal.add_(diagonal == 0)
-        g = self._as_matrix(gradient, slot, members)
-        size = _norms(g)
-        if isinstance(k.count, Tensor):
-            mix = (k.count.reciprocal().clamp_(min=GRAM_MIX) * (k.mix > 0))[..., None]
-        else:
-            mix = max(GRAM_MIX, 1 / k.count)
-        by_right, by_left = right.whiten(state, g.mT), left.whiten(state, g)
-        left.add(state, by_right.mul_(size / _norms(by_right)).mT, mix)
-        right.add(state, by_left.mul_(size / _norms(by_left)).mT, mix)
-        if refresh is not None:
-            left.refresh(state, refresh, k.count)
-            right.refresh(state, refresh, k.count)
+        gradient = gradient * k.scale
+        compiler.across_members(_estimate, *sides, gradient, k.count, k.mix, *roots, *grams)
+        if rows is not None:
+            count = k.count[rows] if isinstance(k.count, Tensor) else k.count
+            for side, root, gram in zip(sides, roots, grams, strict=True):
+                root.index_copy_(0, rows, compiler.across_members(Side.root, side, gram.index_select(0, rows), count))
+        compiler.along_rows(_look_ahead, gradient, state["momentum"], k.mix)
+        u = compiler.across_members(_precondition, *sides, gradient, *roots)
+        compiler.along_rows(_descend, slot.weight, state["direction"], u, k.mix, k.lr, k.shrink)
 
-        ahead = state["momentum"].lerp_(gradient, k.mix).lerp(gradient, k.mix)
-        u = left.whiten(state, right.whiten(state, self._as_matrix(ahead, slot, members).mT).mT)
-        if left.padding or right.padding:
-            u = u[:, : slot.matrix[0], : slot.matrix[1]]
-        u = u.div_(_norms(u).div_(UPDATE_RMS * slot.size**0.5)).reshape(gradient.shape)
-        if stack.rows is None:
-            state["direction"].copy_(u)
-        else:
-            state["direction"][stack.rows] = u[stack.rows].to(state["direction"].dtype)
-        descend(slot.weight, u, k.lr, k.shrink)
-
-    def direction(self, slot: Slot, k: Coefficients) -> Tensor:
+    def direction(self, slot: Slot, k: Coefficients, compiler: Compiler) -> Tensor:
         return slot.state["direction"].to(slot.state["momentum"].dtype)

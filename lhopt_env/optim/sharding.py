@@ -4,6 +4,7 @@ import dataclasses
 
 from torch import Tensor
 
+from lhopt_env.lanes.compiler import Compiler
 from lhopt_env.optim.rules import Adam, PlainSgd, Sgd
 from lhopt_env.optim.slots import Slot
 from lhopt_env.optim.transform import Coefficients, Stack, Transform
@@ -21,7 +22,7 @@ class Gathered:
     """
 
     def __init__(self, transform: Transform) -> None:
-        self.transform, self.buffers = transform, transform.buffers
+        self.transform, self.buffers, self.refreshing = transform, transform.buffers, transform.refreshing
 
     def update(self, slot: Slot, gradient: Tensor, k: Coefficients, stack: Stack) -> None:
         shard, pieces = slot.shard, slot.state
@@ -37,8 +38,8 @@ class Gathered:
             is_whole = name in gathered or (name not in pieces and name in weight_shaped(self))
             pieces[name] = shard.own(tensor).clone() if is_whole else tensor
 
-    def direction(self, slot: Slot, k: Coefficients) -> Tensor:
-        return self.transform.direction(slot, k)
+    def direction(self, slot: Slot, k: Coefficients, compiler: Compiler) -> Tensor:
+        return self.transform.direction(slot, k, compiler)
 
 
 def across_shards(transform: Transform, slot: Slot) -> Transform:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from lhopt_env.lanes.compiler import Compiler
 from lhopt_env.optim.slots import Slot
 
 
@@ -32,6 +33,8 @@ class Coefficients(NamedTuple):
     """The momentum's bias correction, over the running RMS of the whole gradient."""
     count: Any
     """The slot's updates so far, this one included."""
+    scale: Any
+    """The factor on the gradient, which clips it and takes the mean of an accumulation."""
 
 
 class Stack(NamedTuple):
@@ -44,16 +47,27 @@ class Stack(NamedTuple):
     """For orthogonalising."""
     refresh: Tensor | None
     """The members whose preconditioners are due to be worked out again, or `None` for none."""
+    compiler: Compiler
+
+
+class Refreshing(NamedTuple):
+    """When a transform's preconditioners are worked out again."""
+
+    steps: int
+    """At the first update after each multiple of this. Counting steps keeps a stack in time however it accumulates."""
+    first_updates: int
+    """And at each of these."""
 
 
 class Transform(Protocol):
     buffers: tuple[str, ...]
     """The names of its state. Each has the weight's shape, and starts at zero."""
+    refreshing: Refreshing | None
 
     def update(self, slot: Slot, gradient: Tensor, k: Coefficients, stack: Stack) -> None:
-        """Takes the gradient into the state, and moves the weight. It may use the gradient as scratch space."""
+        """Takes `k.scale * gradient` into the state, and moves the weight."""
 
-    def direction(self, slot: Slot, k: Coefficients) -> Tensor:
+    def direction(self, slot: Slot, k: Coefficients, compiler: Compiler) -> Tensor:
         """u of the last update: the step before the rate and the weight decay."""
 
 

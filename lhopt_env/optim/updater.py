@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lhopt_env.lanes.compiler import PLAIN, Compiler
 from lhopt_env.optim.hyperparameters import Hyperparameters
 from lhopt_env.optim.ledger import Ledger, every, some
 from lhopt_env.optim.rules import RULES, Adam
 from lhopt_env.optim.settings import OptimSettings
-from lhopt_env.optim.shampoo import FIRST_REFRESHES, REFRESH_STEPS
 from lhopt_env.optim.sharding import across_shards
 from lhopt_env.optim.slots import Slot
 from lhopt_env.optim.transform import Coefficients, Stack
@@ -28,7 +28,11 @@ LARGEST_NORM = 1e18
 SMALLEST_EPS = 1e-30
 
 
-def gradient_norms(gradients: Gradients, members: int) -> np.ndarray:
+def _row_norms(x: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(x, dim=1)
+
+
+def gradient_norms(gradients: Gradients, members: int, compiler: Compiler = PLAIN) -> np.ndarray:
     """`[members]`: the norm of the whole gradient. It is finite exactly where every value is."""
     present = [gradient for gradient in gradients if gradient is not None]
     if not present:
@@ -38,7 +42,7 @@ def gradient_norms(gradients: Gradients, members: int) -> np.ndarray:
         if 1e-15 <= norms[0] < math.inf:
             return norms
     else:
-        parts = torch.stack([torch.linalg.vector_norm(gradient, dim=1) for gradient in present], dim=1)
+        parts = torch.stack([compiler.along_rows(_row_norms, gradient) for gradient in present], dim=1)
         norms = np.sqrt(np.square(parts.to("cpu", torch.float64).numpy()).sum(1))
     # Squares of finite values overflow above 1e19 and vanish below 1e-19.
     for row in np.flatnonzero(~(norms < np.inf) | (norms < 1e-15)):
@@ -48,12 +52,16 @@ def gradient_norms(gradients: Gradients, members: int) -> np.ndarray:
 
 
 class Updater:
-    def __init__(self, slots: Sequence[Slot], members: int, settings: OptimSettings, hyper: Hyperparameters) -> None:
+    def __init__(
+        self, slots: Sequence[Slot], members: int, settings: OptimSettings, hyper: Hyperparameters, compiler: Compiler
+    ) -> None:
+        self.compiler = compiler
         self._slots, self._members, self._settings, self._hyper = slots, members, settings, hyper
         weights = sum(slot.size for slot in slots)
         self.transforms = [
             across_shards(RULES[settings.rule](slot, settings.scale_free, weights), slot) for slot in slots
         ]
+        self._refreshing = next((each.refreshing for each in self.transforms if each.refreshing), None)
         shards = [slot.shard for slot in slots]
         self.shards = Shards(shards, Ranks(None, slots[0].weight.device)) if any(shards) else None
         self.apart: Ranks | None = None
@@ -80,7 +88,7 @@ class Updater:
     def norms(self, gradients: Gradients) -> np.ndarray:
         """`gradient_norms`, over all ranks where the parameters are sharded."""
         if self.shards is None:
-            return gradient_norms(gradients, self._members)
+            return gradient_norms(gradients, self._members, self.compiler)
         shares, squares = self.shards.shares, np.zeros(1)
         for share in np.unique(shares):
             squares += share * gradient_norms(list(compress(gradients, shares == share)), 1) ** 2
@@ -142,31 +150,29 @@ class Updater:
         book.correction_two += mix_two * (1 - book.correction_two)
         table = self._table(values["lr"] * (schedule[:, None] * column), mix, mix_two, factors * scale[:, None])
         rows = None if every(due) else self._indices(due)
-        refresh = self._stale(due, steps) if self._settings.rule == "shampoo" else None
-        stack = Stack(self._members, rows, self._dtype, refresh)
-        fused: dict[tuple[Coefficients, float, torch.dtype, torch.device], tuple[list[Slot], list[Tensor]]] = {}
-        for slot, transform, gradient, (*numbers, factor) in zip(
-            self._slots, self.transforms, gradients, table, strict=True
-        ):
+        stack = Stack(self._members, rows, self._dtype, self._stale(due, steps), self.compiler)
+        fused: dict[tuple[Coefficients, torch.dtype, torch.device], tuple[list[Slot], list[Tensor]]] = {}
+        for slot, transform, gradient, k in zip(self._slots, self.transforms, gradients, table, strict=True):
             if gradient is None:
                 continue
             if transform.buffers[0] not in slot.state:
                 slot.state.update({name: torch.zeros_like(slot.weight) for name in transform.buffers})
-            k = Coefficients(*numbers)
-            if type(transform) is Adam and self._members == 1 and _fusable(slot, gradient, factor):
-                batch = fused.setdefault((k, factor, gradient.dtype, gradient.device), ([], []))
+            if type(transform) is Adam and self._members == 1 and _fusable(slot, gradient, k.scale):
+                batch = fused.setdefault((k, gradient.dtype, gradient.device), ([], []))
                 batch[0].append(slot)
                 batch[1].append(gradient)
             else:
-                transform.update(slot, gradient * factor, k, stack)
-        for (k, factor, _, _), (slots, batch_gradients) in fused.items():
-            Adam.update_fused(slots, batch_gradients, k, factor)
+                transform.update(slot, gradient, k, stack)
+        for (k, _, _), (slots, batch_gradients) in fused.items():
+            Adam.update_fused(slots, batch_gradients, k)
         return clipped
 
     def _stale(self, due: np.ndarray, steps: np.ndarray) -> Tensor | None:
-        """Whose preconditioners are due. It counts steps, so a stack stays in time however it accumulates."""
-        book, period = self.book, steps // REFRESH_STEPS
-        stale = due & ((period > book.refreshed) | (book.count.max(1) <= FIRST_REFRESHES))
+        """Whose preconditioners are due."""
+        if self._refreshing is None:
+            return None
+        book, period = self.book, steps // self._refreshing.steps
+        stale = due & ((period > book.refreshed) | (book.count.max(1) <= self._refreshing.first_updates))
         book.refreshed[due] = period[due]
         return self._indices(stale) if some(stale) else None
 
@@ -176,11 +182,10 @@ class Updater:
     def last_coefficients(self) -> list[Coefficients]:
         """For each slot, what turns its state into m and u."""
         values = self._hyper.values
-        table = self._table(values["lr"], values["momentum"], values["adam-beta-two"], values["lr"])
-        return [Coefficients(*numbers[:-1]) for numbers in table]
+        return self._table(values["lr"], values["momentum"], values["adam-beta-two"], values["lr"])
 
-    def _table(self, lr: np.ndarray, mix: np.ndarray, mix_two: np.ndarray, factors: np.ndarray) -> Sequence[Sequence]:
-        """For each slot, its coefficients and then the factor on its gradient."""
+    def _table(self, lr: np.ndarray, mix: np.ndarray, mix_two: np.ndarray, factors: np.ndarray) -> list[Coefficients]:
+        """For each slot."""
         book, values = self.book, self._hyper.values
         rms = self.running_norm[:, None] / self._root_size
         eps = values["adam-eps"] * rms if self._settings.scale_free else values["adam-eps"]
@@ -192,10 +197,10 @@ class Updater:
         count = np.maximum(book.count, 1)
         table = np.array([lr, decay, 1 - lr * decay, mix, mix_two, gain, lr * gain, eps, sgd_gain, count, factors])
         if self._members == 1:
-            return table[:, 0].T.tolist()
+            return [Coefficients(*numbers) for numbers in table[:, 0].T.tolist()]
         columns = torch.from_numpy(np.ascontiguousarray(table.transpose(2, 0, 1))).to(self._slots[0].weight)
         each = columns.view(-1, self._members, 1).unbind()
-        return [each[start : start + len(table)] for start in range(0, len(each), len(table))]
+        return [Coefficients(*each[start : start + len(table)]) for start in range(0, len(each), len(table))]
 
     def _clip_factors(self, norms: np.ndarray) -> np.ndarray:
         """`[members, slots]`. A scope may have a limit of its own, but the norm is always the whole gradient's."""

@@ -13,7 +13,7 @@ from lhopt_env.optim.slots import Slot, membership
 from lhopt_env.optim.updater import Gradients, Updater
 from observers.statistics import ratio
 from observers.summaries import FIELDS, KINDS, summarise
-from observers.sums import Sums, by_scope, collect, in_units_of, measure
+from observers.sums import Sums, by_scope, collect, dot_products, in_units_of, with_optional
 from observers.trackers import Observation, Snapshot
 
 _UU, _SIZE = Sums._fields.index("uu"), Sums._fields.index("size")
@@ -75,7 +75,7 @@ class Watcher:
 
     def sample(self, gradients: Gradients, rows: np.ndarray, norms: np.ndarray, outputs: dict[str, Tensor]) -> None:
         """Adds this step to the statistics of `rows`. Call it before the gradients are used."""
-        book, members = self.book, self._members
+        book, members, compiler = self.book, self._members, self._updater.compiler
         indices, measured = [], []
         tensors: dict[str, dict[int, Tensor]] = {kind: {} for kind in self.kinds}
         parts = zip(self._slots, self._updater.transforms, self._updater.last_coefficients(), gradients, strict=True)
@@ -87,11 +87,12 @@ class Watcher:
                 slot.state["previous"].to(gradient.dtype) if "previous" in slot.state else torch.zeros_like(gradient)
             )
             momentum = slot.state["momentum"] if started else torch.zeros_like(gradient)
-            direction = transform.direction(slot, k) if started else momentum
+            direction = transform.direction(slot, k, compiler) if started else momentum
             five = (gradient, previous, momentum, direction, slot.weight)
             g, p, m, u, w = five if members > 1 else [tensor.reshape(1, -1) for tensor in five]
             indices.append(index)
-            measured.append(measure(g, p, m, u, w, self._needs, self._settings.variance_threshold))
+            dots = compiler.along_rows(dot_products, g, p, m, u, w)
+            measured.append(with_optional(dots, g, p, u, self._needs, self._settings.variance_threshold))
             if self.kinds:
                 output = outputs.get(slot.names[0].rpartition(".")[0]) if slot.names else None
                 for kind, tensor in zip(KINDS, (w, u, g, output), strict=True):

@@ -1,12 +1,14 @@
 """Captures a task's forward and backward pass once, as a graph that serves a whole stack of members.
 
 The pass is first traced for one member, which breaks layers such as `nn.GRU` into operators that `vmap` knows. That
-graph is vectorised and traced again, so that a step pays for neither autograd nor `vmap`.
+graph is compiled, or else vectorised and traced again, so that a step pays for neither autograd nor `vmap`.
 """
 
+import logging
 import random
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -17,11 +19,15 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from lhopt_env.lanes.kernel import Kernel, Refused
+from lhopt_env.lanes.toolchain import Toolchain, Unsupported
 from lhopt_env.optim.slots import model_slots
 from lhopt_env.runs.lowering import DECOMPOSITIONS, lower
 from lhopt_env.runs.streamlining import streamline
 from lhopt_env.tasks.job import compute_loss
 from lhopt_env.tasks.task import Task
+
+_log = logging.getLogger(__name__)
 
 
 class CannotStack(Exception):
@@ -153,6 +159,7 @@ def capture(
     batch: Any,
     stacked_batch: bool,
     same_randomness: bool,
+    tools: Toolchain | None,
 ) -> Callable[..., list[Tensor]]:
     """`function` of a `Pass` for a stack. The result takes the weights, the others and the batch's tensors, flat."""
     leaves, structure = pytree.tree_flatten(batch)
@@ -166,18 +173,51 @@ def capture(
             return function(tensors[: len(weights)], tensors[len(weights) : held], rebuilt)
 
     example = [t[0].clone() for t in (*weights, *others)] + [t[0] if stacked_batch else t for t in data]
-    axes = (0,) * held + (0 if stacked_batch else None,) * len(data)
+    stacked = [True] * held + [stacked_batch] * len(data)
+    # Fused kernels have no member axis, so the trace must not pick them.
+    with _tracing(), torch.backends.mkldnn.flags(enabled=False), torch.backends.cudnn.flags(enabled=False):
+        graph = make_fx(one_member, DECOMPOSITIONS)(*example)
+
+    def vectorised(*tensors: Tensor) -> Callable[..., list[Tensor]]:
+        with _tracing(), torch.no_grad():
+            lower(graph)
+            axes = tuple(0 if each else None for each in stacked)
+            every = torch.vmap(_pruned(graph), axes, randomness="same" if same_randomness else "different")
+            result = make_fx(lambda *given: [t.contiguous() for t in every(*given)])(*tensors)
+            streamline(_pruned(result), list(tensors))
+        return _pruned(result).forward
+
+    if tools is not None:
+        graph.graph.eliminate_dead_code()
+        graph.recompile()
+        try:
+            return _Compiled(Kernel(graph, example, stacked, tools), vectorised)
+        except Unsupported as reason:
+            _log.info("The pass is not compiled: %s.", reason)
+    return vectorised(*weights, *others, *data)
+
+
+class _Compiled:
+    """A kernel, until it refuses a batch. torch then takes over, and raises its own error if the batch is at fault."""
+
+    def __init__(self, kernel: Kernel, vectorised: Callable[..., Callable[..., list[Tensor]]]) -> None:
+        self._kernel, self._vectorised = kernel, vectorised
+        self._instead: Callable[..., list[Tensor]] | None = None
+
+    def __call__(self, *tensors: Tensor) -> list[Tensor]:
+        if self._instead is None:
+            with suppress(Refused):
+                return self._kernel(len(tensors[0]), tensors)
+            self._instead = self._vectorised(*tensors)
+        return self._instead(*tensors)
+
+
+@contextmanager
+def _tracing() -> Iterator[None]:
     try:
-        # Fused kernels have no member axis, so the trace must not pick them.
         with warnings.catch_warnings(), sdpa_kernel(SDPBackend.MATH):
             warnings.simplefilter("ignore")
-            with torch.backends.mkldnn.flags(enabled=False), torch.backends.cudnn.flags(enabled=False):
-                graph = make_fx(one_member, DECOMPOSITIONS)(*example)
-            lower(graph)
-            with torch.no_grad():
-                every = torch.vmap(_pruned(graph), axes, randomness="same" if same_randomness else "different")
-                stacked = make_fx(lambda *tensors: [t.contiguous() for t in every(*tensors)])(*weights, *others, *data)
-                streamline(_pruned(stacked), [*weights, *others, *data])
+            yield
     except CannotStack:
         raise
     except Exception as error:
@@ -185,7 +225,6 @@ def capture(
         raise CannotStack(
             f"tracing it failed ({type(error).__name__}: {str(error).partition(chr(10))[0][:200]})"
         ) from error
-    return _pruned(stacked).forward
 
 
 def _pruned(module: torch.fx.GraphModule) -> torch.fx.GraphModule:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
+from lhopt_env.lanes.compiler import PLAIN, Compiler
 from lhopt_env.optim.core import InnerOptimizer
 from lhopt_env.optim.settings import as_tracker
 from lhopt_env.runs.capture import CannotStack
@@ -49,7 +50,8 @@ class Launcher:
                     raise CannotStack("its activations are tracked")
                 if task.autocast == torch.float16:
                     raise CannotStack("in float16 each member has a loss scale of its own")
-                learners = Stacked(task, seeds, self.device, shared, self._graphs, optim)
+                compiler = Compiler.for_stack(len(seeds), self.device) if self.settings.compile else PLAIN
+                learners = Stacked(task, seeds, self.device, shared, self._graphs, optim, compiler)
                 return [Run(task, learners, optim, self.settings)]
             except CannotStack as reason:
                 if not self._unstackable:

@@ -30,7 +30,7 @@ class Run:
     def __init__(self, task: Task, learners: Single | Stacked, optim: OptimSettings, settings: EnvSettings) -> None:
         self.task, self.learners, self._settings = task, learners, settings
         self.members = members = learners.members
-        self.optimizer = InnerOptimizer(learners.slots, members, task.steps, optim, learners.model)
+        self.optimizer = InnerOptimizer(learners.slots, members, task.steps, optim, learners.model, learners.compiler)
         self._inputs = Inputs(learners.model) if self.optimizer.repeats else None
         self._reward = REWARDS[settings.reward] if isinstance(settings.reward, str) else settings.reward
         # `first` and `loss` are what the reward reads. `origin` is the first training loss, and NaN until there is one.

@@ -27,6 +27,8 @@ class EnvSettings(OptimSettings):
     """The budget, in place of the task's own."""
     device: str = "cpu"
     """Where the inner job runs."""
+    compile: bool = True
+    """Speed a stack up with the machine's C compiler, where there is one."""
 
     @field_validator("reward")
     @classmethod

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from lhopt_env.lanes.compiler import PLAIN
 from lhopt_env.optim.core import InnerOptimizer
 from lhopt_env.optim.diagnosis import Sentry
 from lhopt_env.optim.scaling import OwnScaler
@@ -18,7 +19,7 @@ from observers.inputs import Inputs
 
 
 class Single:
-    members = 1
+    members, compiler = 1, PLAIN
 
     def __init__(self, task: Task, seed: int, device: torch.device, settings: OptimSettings) -> None:
         self._job = Job(task, seed, device)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from lhopt_env.lanes.compiler import Compiler
 from lhopt_env.optim.prefixes import parse_action
 from lhopt_env.optim.settings import OptimSettings
 from lhopt_env.optim.slots import model_slots
@@ -82,9 +83,16 @@ class Stacked:
     """Each weight is `[members, weights]`. With `shared`, all members have the first seed's weights and batches."""
 
     def __init__(
-        self, task: Task, seeds: Sequence[int], device: torch.device, shared: bool, graphs: Graphs, optim: OptimSettings
+        self,
+        task: Task,
+        seeds: Sequence[int],
+        device: torch.device,
+        shared: bool,
+        graphs: Graphs,
+        optim: OptimSettings,
+        compiler: Compiler,
     ) -> None:
-        self.members = len(seeds)
+        self.members, self.compiler = len(seeds), compiler
         self._task, self._device, self._shared, self._seed = task, device, shared, seeds[0]
         self._dropout = any(parse_action(name).prefix.name == "dropout" for name in optim.actions)
         # Small tensors cost more in calls than in arithmetic, so all vectors are one unless a scope parts them.
@@ -98,7 +106,9 @@ class Stacked:
         if len({parameter.dtype for parameter in self.model.parameters()} - {torch.float32}) > 0:
             raise CannotStack("its parameters are not all float32")
         self._pass = self._build(seeds[0])
-        self._weights, self._others = ([torch.stack([t] * self.members) for t in part] for part in self._pass.tensors())
+        self._weights, self._others = (
+            [torch.stack([t] * self.members).contiguous() for t in part] for part in self._pass.tensors()
+        )
         self.slots = [
             dataclasses.replace(block[0], weight=weight, shape=block[0].shape if len(block) == 1 else weight.shape[1:])
             for block, weight in zip(self._pass.blocks, self._weights, strict=True)
@@ -111,7 +121,7 @@ class Stacked:
         self._feed = make_feed(task.train, streams, device)
         self._faults: dict[int, np.random.Generator] = {}
         shapes = tuple(tensor.shape for tensor in (*self._weights, *self._others))
-        self._graphs = graphs.of(task, shapes, shared, device)
+        self._graphs = graphs.of(task, shapes, shared, device, compiler)
         if not self._graphs:
             self._prove_stackable()
         for member in range(streams):
@@ -159,7 +169,9 @@ class Stacked:
         if key not in self._graphs and len(self._graphs) < MOST_SHAPES:
             # Stays if the capture fails, so that it is not tried again.
             self._graphs[key] = None
-            self._graphs[key] = capture(function, self._weights, self._others, batch, stacked, self._shared)
+            self._graphs[key] = capture(
+                function, self._weights, self._others, batch, stacked, self._shared, self.compiler.tools
+            )
         return self._graphs.get(key)
 
     def _call(self, function: Callable[..., list[Tensor]], batch: Any, stacked: bool) -> list[Tensor]:

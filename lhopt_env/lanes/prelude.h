@@ -1,0 +1,90 @@
+/* Vectors of LANES floats, and the functions of them that generated code calls. A truth value is 0 or 1. */
+#include <stdint.h>
+#include <string.h>
+
+typedef float V __attribute__((vector_size(4 * LANES)));
+typedef int32_t I __attribute__((vector_size(4 * LANES)));
+#define INLINE static inline __attribute__((always_inline))
+#define EACH(l) for (int l = 0; l < LANES; l++)
+#define INF __builtin_inff()
+/* A float holds every whole number up to this. */
+#define EXACT 16777216
+
+#ifdef __clang__
+#define SHUFFLE(a, b, order) __builtin_shufflevector(a, b, order)
+#else
+#define SHUFFLE(a, b, order) __builtin_shuffle(a, b, (I){order})
+#endif
+
+INLINE V splat(float x) { return x - (V){0}; }
+INLINE V truth(I mask) { return (V)(mask & (I)splat(1)); }
+INLINE V pick(I mask, V a, V b) { return (V)((mask & (I)a) | (~mask & (I)b)); }
+INLINE V magnitude(V x) { return (V)((I)x & INT32_MAX); }
+/* As in torch, a NaN on either side wins. */
+INLINE V larger(V a, V b) { return pick(a <= b, b, pick(b == b, a, b)); }
+INLINE V smaller(V a, V b) { return pick(a >= b, b, pick(b == b, a, b)); }
+INLINE V lerp(V a, V b, V w) { return pick(w < 0.5f, a + w * (b - a), b - (1 - w) * (b - a)); }
+
+#define BY_LANE(name, scalar) \
+    static __attribute__((noinline, unused)) V name(V x) { EACH(l) x[l] = scalar(x[l]); return x; }
+BY_LANE(logarithm, __builtin_logf)
+BY_LANE(logarithm1p, __builtin_log1pf)
+BY_LANE(sine, __builtin_sinf)
+BY_LANE(cosine, __builtin_cosf)
+BY_LANE(error_function, __builtin_erff)
+
+INLINE V root(V x) {
+#if defined(__x86_64__) && LANES > 4
+    __asm__("vsqrtps %1, %0" : "=v"(x) : "v"(x));
+#else
+    EACH(l) x[l] = __builtin_sqrtf(x[l]);
+#endif
+    return x;
+}
+
+/* Splits e^x, for x from -87 to 88, into power (1 + result), where power is one of two. */
+INLINE V exp_parts(V x, V *power) {
+    V shifted = x * 1.44269504f + 12582912.0f, n = shifted - 12582912.0f;
+    V r = x - n * 0.693145752f - n * 1.42860677e-6f;
+    *power = (V)((((I)shifted & 511) + 127 & 255) << 23);
+    V tail = 1 / 24.0f + r * (1 / 120.0f + r * (1 / 720.0f + r * (1 / 5040.0f)));
+    return r + r * r * (0.5f + r * (1 / 6.0f + r * tail));
+}
+
+INLINE V exponential(V x) {
+    V power, rest = exp_parts(x, &power);
+    return pick(x < -87.0f, splat(0), pick(x > 88.3f, splat(INF), power + power * rest));
+}
+
+INLINE V hyperbolic_tangent(V x) {
+    V size = magnitude(x), power, rest = exp_parts(-2 * pick(size > 10.0f, splat(10), size), &power);
+    V less_one = power * rest + (power - 1);
+    return (V)((I)magnitude(less_one / (less_one + 2)) | ((I)x & INT32_MIN));
+}
+
+/* An index that is out of range is reported, and replaced by one that is safe to use. */
+INLINE long place(float index, long length, int *refused) {
+    if (index >= 0 && index < length) return (long)index;
+    *refused = 1;
+    return 0;
+}
+
+INLINE V read_floats(const float *from, long count) {
+    V x = {0};
+    memcpy(&x, from, 4 * count);
+    return x;
+}
+
+INLINE void write_floats(float *to, V x, long count) { memcpy(to, &x, 4 * count); }
+
+INLINE float total(V x) {
+    float sum = 0;
+    EACH(l) sum += x[l];
+    return sum;
+}
+
+/* The rest is the same for every function, and is compiled once. Lanes past `members` repeat the last member. */
+void load_floats(V *to, const float *from, long size, long members);
+void store_floats(float *to, const V *from, long size, long members);
+int load_integers(float *to, const int64_t *from, long size, long members, long lanes);
+void store_integers(int64_t *to, const V *from, long size, long members);

@@ -1,0 +1,78 @@
+"""The machine's C compiler, and the libraries that it has built, which are kept on disk."""
+
+import contextlib
+import ctypes
+import hashlib
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+import warnings
+from functools import cache
+from pathlib import Path
+
+from lhopt_env.files import write_atomically
+
+_HERE = Path(__file__).parent
+# The code comes vectorised and unrolled, so more optimisation only takes longer. Only -O2 would fuse multiply and add.
+_FLAGS = ("-O1", "-fexpensive-optimizations", "-ffp-contract=fast", "-fno-math-errno", "-march=native", "-w")
+
+
+class Unsupported(Exception):
+    """A function cannot be compiled, and has to run in torch. The message says why."""
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lhopt-env" / "kernels"
+
+
+class Toolchain:
+    def __init__(self, command: str) -> None:
+        self._command = [*shlex.split(command), *_FLAGS]
+        # They name the compiler's version and the processor's instructions, so machines can share the folder.
+        self._macros = "".join(sorted(self._run("-dM", "-E", source="").splitlines(keepends=True)))
+        self.lanes = 16 if "__AVX512F__" in self._macros else 8 if "__AVX2__" in self._macros else 4
+        self.registers = 32 if self.lanes == 16 or "__aarch64__" in self._macros else 16
+        zipped = [str(index // 2 + self.lanes * (index % 2)) for index in range(2 * self.lanes)]
+        self._prelude = (
+            f"#define LANES {self.lanes}\n#define ZIP_LOW {','.join(zipped[: self.lanes])}\n"
+            f"#define ZIP_HIGH {','.join(zipped[self.lanes :])}\n{(_HERE / 'prelude.h').read_text()}"
+        )
+        self._transfer = self.build((_HERE / "transfer.c").read_text(), ctypes.RTLD_GLOBAL)
+
+    def _run(self, *arguments: str, source: str) -> str:
+        try:
+            command = [*self._command, "-x", "c", "-", *arguments]
+            return subprocess.run(command, input=source, capture_output=True, text=True, check=True).stdout
+        except OSError as error:
+            raise Unsupported(f"{self._command[0]} cannot be run ({error.strerror})") from None
+        except subprocess.CalledProcessError as error:
+            raise Unsupported(f"{self._command[0]} failed ({error.stderr.strip()[:300]})") from None
+
+    def build(self, source: str, mode: int = ctypes.RTLD_LOCAL) -> ctypes.CDLL:
+        source = self._prelude + source
+        name = hashlib.sha256(repr((self._command, self._macros, source)).encode()).hexdigest()[:32] + ".so"
+        with contextlib.suppress(OSError, RuntimeError):
+            return ctypes.CDLL(str(cache_folder() / name), mode)
+        with tempfile.TemporaryDirectory() as folder:
+            built = Path(folder) / name
+            linking = ("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ()
+            self._run("-shared", "-fPIC", *linking, "-o", str(built), "-lm", source=source)
+            # Without a folder to keep it in, each process builds its own.
+            with contextlib.suppress(OSError, RuntimeError):
+                write_atomically(cache_folder() / name, built.read_bytes())
+            try:
+                return ctypes.CDLL(str(built), mode)
+            except OSError as error:
+                raise Unsupported(f"what {self._command[0]} built cannot be loaded ({error})") from None
+
+
+@cache
+def toolchain() -> Toolchain | None:
+    try:
+        return Toolchain(os.environ.get("CC") or "cc")
+    except Unsupported as reason:
+        message = f"Stacks run at about a third of their speed without a C compiler: {reason}."
+        warnings.warn(f"{message} Install gcc or clang, name it in CC, or set compile=False.", stacklevel=2)
+        return None
