@@ -26,10 +26,7 @@ class Suite:
 
 SUITES = {
     "smoke": Suite(("digits-conv", "docs-gru"), ("policy", "adamw-1e-3", "adamw", "muon")),
-    # The Optuna search is left to be asked for, since no runs of it are stored.
-    "standard": Suite(
-        (*DEVELOPMENT, *TEST), ("policy", "adamw-1e-3", "adamw", "muon", "sgd", "schedule-free", "prodigy")
-    ),
+    "standard": Suite((*DEVELOPMENT, *TEST), ("policy", "peers")),
     # AdamW is scored on the one seed that it was tuned on, which favours it.
     "far": Suite(tuple(FAR), ("policy", "adamw"), (1.0,), SCORING_SEEDS[:1], SCORING_SEEDS[:1], start=1e-3),
 }
