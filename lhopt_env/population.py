@@ -13,8 +13,6 @@ from lhopt_env.runs.launcher import Launcher
 from lhopt_env.runs.run import Run
 from lhopt_env.runs.settings import PopulationSettings
 from lhopt_env.runs.spaces import Spaces
-from lhopt_env.runs.stacked import check_fits
-from lhopt_env.tasks.job import Job
 from lhopt_env.tasks.task import Task
 
 MOST_MEMBERS = 1_000_000
@@ -89,8 +87,7 @@ class Population:
             raise ValueError(f"num_envs must be a whole number from 1 to {MOST_MEMBERS:,}, not {members!r}.")
         self.members, self.spaces = members, Spaces(settings)
         launcher = Launcher(settings)
-        model = Job(launcher.draw(0), 0).model
-        check_fits(members, sum(parameter.numel() for parameter in model.parameters()), launcher.device)
+        launcher.check_fits(members, launcher.draw(0))
         # A stack that outgrows the processor's cache is slower per member; a GPU wants all the work at once.
         one_task = members if launcher.device.type != "cpu" else 64
         most = settings.cohort_size or (one_task if isinstance(launcher.source, Task) else 32)

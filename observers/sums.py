@@ -82,8 +82,12 @@ def with_optional(
 
 def collect(rows: Sequence[Tensor], sizes: Sequence[int] | np.ndarray, needs: Collection[str] = ()) -> np.ndarray:
     """The results of `measure` for several tensors, to `[members, tensors, sums]` in one transfer to the host."""
-    measured = torch.stack(list(rows), dim=1).cpu().numpy()
-    sums = np.zeros((*measured.shape[:2], len(Sums._fields)))
+    return arrange(torch.stack(list(rows), dim=1).cpu().double().numpy(), sizes, needs)
+
+
+def arrange(measured: np.ndarray, sizes: Sequence[int] | np.ndarray, needs: Collection[str]) -> np.ndarray:
+    """`collect`, for rows that are already one float64 array."""
+    sums = np.zeros_like(measured, shape=(*measured.shape[:2], len(Sums._fields)))
     sums[..., 0] = sizes
     sums[..., [*range(1, 10), *(Sums._fields.index(name) for name in _OPTIONAL if name in needs)]] = measured
     sums[..., Sums._fields.index("g_second")] = measured[..., 0]

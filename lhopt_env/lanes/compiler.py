@@ -3,16 +3,14 @@
 import logging
 from collections.abc import Callable
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from lhopt_env.lanes.kernel import Kernel
+from lhopt_env.lanes.rows import RowKernel
 from lhopt_env.lanes.toolchain import Toolchain, Unsupported, toolchain
-
-if TYPE_CHECKING:
-    from lhopt_env.lanes.kernel import Kernel
-    from lhopt_env.lanes.rows import RowKernel
 
 # Fewer members leave most lanes idle, and would take long to earn back the time to compile.
 FEWEST_MEMBERS = 8
@@ -54,7 +52,7 @@ class Compiler(NamedTuple):
         kernel = _kernel(function, key, self.tools)
         if kernel is None:
             return function(*arguments)
-        results = kernel(members, tensors)
+        results = kernel(*tensors)
         return results[0].squeeze(1) if results else None
 
 
@@ -66,9 +64,7 @@ def _plain(tensors: Any) -> bool:
 
 
 @lru_cache(maxsize=256)
-def _row_kernel(function: Callable[..., Any], wide: tuple[bool, ...], tools: Toolchain) -> "RowKernel | None":
-    from lhopt_env.lanes.rows import RowKernel
-
+def _row_kernel(function: Callable[..., Any], wide: tuple[bool, ...], tools: Toolchain) -> RowKernel | None:
     try:
         return RowKernel(function, wide, tools)
     except Unsupported as reason:
@@ -77,9 +73,7 @@ def _row_kernel(function: Callable[..., Any], wide: tuple[bool, ...], tools: Too
 
 
 @lru_cache(maxsize=4096)
-def _kernel(function: Callable[..., Any], arguments: tuple[Any, ...], tools: Toolchain) -> "Kernel | None":
-    from lhopt_env.lanes.kernel import Kernel
-
+def _kernel(function: Callable[..., Any], arguments: tuple[Any, ...], tools: Toolchain) -> Kernel | None:
     def of_tensors(*tensors: Tensor) -> Any:
         given = iter(tensors)
         return function(*(next(given) if isinstance(each, _Shaped) else each for each in arguments))

@@ -26,7 +26,7 @@ _local = threading.local()
 
 
 class Refused(Exception):
-    """An index is out of range, or a whole number too large. torch has to take this call."""
+    """torch has to take this call."""
 
 
 def _workspace(size: int) -> int:
@@ -46,12 +46,13 @@ class Kernel:
     """`function` of one member's tensors, for any number of members. It may change its inputs.
 
     A call takes contiguous tensors of the example's shapes, behind an axis of members where `stacked` says so.
+    The first is stacked.
     """
 
     def __init__(
         self, function: Callable[..., Any], example: Sequence[Tensor], stacked: Sequence[bool], tools: Toolchain
     ) -> None:
-        self._example, self._stacked, self._lanes = example, stacked, tools.lanes
+        self._example, self._stacked, self._tools = example, stacked, tools
         self._program = Program(tools.registers)
         self._taken: dict[int, Value] = {}
         module = trace(function, example)
@@ -70,7 +71,7 @@ class Kernel:
         self._addresses = (ctypes.c_void_p * len(self._constants))(*(each.data_ptr() for each in self._constants))
         self._pointers = ctypes.c_void_p * len(dtypes)
         self._run = tools.build(self._source()).run
-        self._run.argtypes = [ctypes.c_void_p] * 3 + [ctypes.c_long] * 2
+        self._run.argtypes = [ctypes.c_void_p] * 4 + [ctypes.c_long] * 2
         del self._example, self._program, self._taken
 
     def _take(self, position: int) -> Value:
@@ -84,11 +85,11 @@ class Kernel:
             if tensor.dtype == torch.int64:
                 rest = f"+ first * {size}, {size}, members, LANES" if stacked else f", {size}, 1, 1"
                 self._program.calls.append(
-                    Call(f"refused |= load_integers((float *){{}}, (int64_t *){source}{rest});", view)
+                    Call(f"refused |= io->load_integers((float *){{}}, (int64_t *){source}{rest});", view)
                 )
             elif stacked:
                 self._program.calls.append(
-                    Call(f"load_floats({{}}, (float *){source} + first * {size}, {size}, members);", view)
+                    Call(f"io->load_floats({{}}, (float *){source} + first * {size}, {size}, members);", view)
                 )
             else:
                 buffer.address = f"(float *){source}"
@@ -102,7 +103,7 @@ class Kernel:
             value = self._program.copy(value, shared=False)
         kind, name = ("float", "floats") if dtype == torch.float32 else ("int64_t", "integers")
         size = math.prod(value.shape)
-        text = f"store_{name}(({kind} *)tensors[{position}] + first * {size}, {{}}, {size}, members);"
+        text = f"io->store_{name}(({kind} *)tensors[{position}] + first * {size}, {{}}, {size}, members);"
         self._program.calls.append(Call(text, tuple(views_in(value.term))))
 
     def _source(self) -> str:
@@ -110,7 +111,7 @@ class Kernel:
         return "\n".join(
             [
                 *(f"static __attribute__((noinline)) void {name}{text}" for text, name in program.functions.items()),
-                "int run(void **tensors, void **constants, V *work, long first, long end) {",
+                "int run(const Transfers *io, void **tensors, void **constants, V *work, long first, long end) {",
                 "int refused = 0;",
                 "for (; first < end; first += LANES) {",
                 "long members = end - first < LANES ? end - first : LANES;",
@@ -119,15 +120,18 @@ class Kernel:
             ]
         )
 
-    def __call__(self, members: int, tensors: Sequence[Tensor]) -> list[Tensor]:
+    def __call__(self, *tensors: Tensor) -> list[Tensor]:
+        tools, members = self._tools, tensors[0].shape[0]
         results = [torch.empty((members, *shape), dtype=dtype, device="cpu") for shape, dtype in self._results]
         pointers = self._pointers(*[tensor.data_ptr() for tensor in (*tensors, *results)])
 
         def run(first: int, end: int) -> int:
-            return self._run(pointers, self._addresses, _workspace(4 * self._lanes * self._size), first, end)
+            return self._run(
+                tools.transfers, pointers, self._addresses, _workspace(4 * tools.lanes * self._size), first, end
+            )
 
         threads = torch.get_num_threads() if self._size >= THREADS_FROM else 1
-        share = self._lanes * math.ceil(members / self._lanes / threads)
+        share = tools.lanes * math.ceil(members / tools.lanes / threads)
         if share >= members:
             refused = run(0, members)
         else:
@@ -136,5 +140,5 @@ class Kernel:
                 _pool(os.getpid(), threads).map(lambda first: run(first, min(first + share, members)), starts)
             )
         if refused:
-            raise Refused
+            raise Refused("an index is out of range, or a whole number too large for a float")
         return results

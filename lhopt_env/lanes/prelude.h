@@ -77,14 +77,18 @@ INLINE V read_floats(const float *from, long count) {
 
 INLINE void write_floats(float *to, V x, long count) { memcpy(to, &x, 4 * count); }
 
+INLINE V first(V x, long count) { return count == LANES ? x : pick((I){NUMBERS} < (int32_t)count, x, splat(0)); }
+
 INLINE float total(V x) {
     float sum = 0;
     EACH(l) sum += x[l];
     return sum;
 }
 
-/* The rest is the same for every function, and is compiled once. Lanes past `members` repeat the last member. */
-void load_floats(V *to, const float *from, long size, long members);
-void store_floats(float *to, const V *from, long size, long members);
-int load_integers(float *to, const int64_t *from, long size, long members, long lanes);
-void store_integers(int64_t *to, const V *from, long size, long members);
+/* These are the same for every function, and are compiled once. Lanes past `members` repeat the last member. */
+typedef struct {
+    void (*load_floats)(V *to, const float *from, long size, long members);
+    void (*store_floats)(float *to, const V *from, long size, long members);
+    int (*load_integers)(float *to, const int64_t *from, long size, long members, long lanes);
+    void (*store_integers)(int64_t *to, const V *from, long size, long members);
+} Transfers;

@@ -13,20 +13,19 @@ from lhopt_env.lanes.translation import name_of, trace
 from lhopt_env.lanes.values import Formula, View, constant, spell
 
 _SOURCE = """
-INLINE void step(float **p, long member, long at, long count, V *sums) {{
-    I inside;
-    EACH(l) inside[l] = -(l < count);
-    {body}
-}}
-
-void run(float **given, long members, long size) {{
-    float *p[{tensors} + 1];
-    memcpy(p, given, sizeof p);
+void run(float **p, long members, long size) {{
+    {pointers}
     for (long member = 0; member < members; member++) {{
-        V sums[{sums} + 1] = {{0}};
+        {start}
         long at = member * size, end = at + size;
-        for (; at + LANES <= end; at += LANES) step(p, member, at, LANES, sums);
-        if (at < end) step(p, member, at, end - at, sums);
+        for (; at + LANES <= end; at += LANES) {{
+            const long count = LANES;
+            {body}
+        }}
+        if (at < end) {{
+            const long count = end - at;
+            {body}
+        }}
         {totals}
     }}
 }}
@@ -43,7 +42,7 @@ class RowKernel:
         graph = trace(function, [torch.ones(2, 3 if each else 1) for each in wide]).graph
         inputs = list(graph.find_nodes(op="placeholder"))
         terms: dict[fx.Node, Formula] = {
-            node: Formula(f"read_floats(p[{i}] + at, count)" if wide[i] else f"splat(p[{i}][member])")
+            node: Formula(f"read_floats(p{i} + at, count)" if wide[i] else f"column{i}")
             for i, node in enumerate(inputs)
         }
         names: dict[Formula | View, str] = {}
@@ -65,13 +64,11 @@ class RowKernel:
             elif name == "copy":
                 terms[node] = terms[sources[1]]
             elif name == "copy_" and wide[position := inputs.index(sources[0])]:
-                stores.append(f"write_floats(p[{position}] + at, {spell(terms[sources[1]], names, lines)}, count);")
+                stores.append(f"write_floats(p{position} + at, {spell(terms[sources[1]], names, lines)}, count);")
             elif name == "sum" or (name == "linalg_vector_norm" and node.args[1] == 2):
                 term = spell(terms[sources[0]], names, lines)
-                lines.append(
-                    f"sums[{sums}] += pick(inside, {term if name == 'sum' else f'{term} * {term}'}, splat(0));"
-                )
-                totals[node] = [f"{'' if name == 'sum' else '__builtin_sqrtf'}(total(sums[{sums}]))"]
+                lines.append(f"sum{sums} += first({term if name == 'sum' else f'{term} * {term}'}, count);")
+                totals[node] = [f"{'' if name == 'sum' else '__builtin_sqrtf'}(total(sum{sums}))"]
                 sums += 1
             else:
                 raise Unsupported(f"it calls {node.target}")
@@ -79,7 +76,13 @@ class RowKernel:
         given = totals[result] if result else []
         self._shape = result.meta["val"].shape[1:] if result else None
         written = (f"p[{len(wide)}][member * {len(given)} + {index}] = {text};" for index, text in enumerate(given))
-        source = _SOURCE.format(body="\n".join(lines + stores), tensors=len(wide), sums=sums, totals="\n".join(written))
+        columns = [f"V column{index} = splat(p{index}[member]);" for index, each in enumerate(wide) if not each]
+        source = _SOURCE.format(
+            pointers=" ".join(f"float *p{index} = p[{index}];" for index in range(len(wide))),
+            start=" ".join([*columns, *(f"V sum{index} = {{0}};" for index in range(sums))]),
+            body="\n".join(lines + stores),
+            totals="\n".join(written),
+        )
         self._pointers = ctypes.c_void_p * (len(wide) + 1)
         self._run = tools.build(source).run
         self._run.argtypes = [ctypes.c_void_p, ctypes.c_long, ctypes.c_long]

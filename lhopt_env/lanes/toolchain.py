@@ -6,7 +6,6 @@ import hashlib
 import os
 import shlex
 import subprocess
-import sys
 import tempfile
 import warnings
 from functools import cache
@@ -14,7 +13,7 @@ from pathlib import Path
 
 from lhopt_env.files import write_atomically
 
-_HERE = Path(__file__).parent
+_PRELUDE, _TRANSFER = (Path(__file__).with_name(name).read_text() for name in ("prelude.h", "transfer.c"))
 # The code comes vectorised and unrolled, so more optimisation only takes longer. Only -O2 would fuse multiply and add.
 _FLAGS = ("-O1", "-fexpensive-optimizations", "-ffp-contract=fast", "-fno-math-errno", "-march=native", "-w")
 
@@ -34,12 +33,12 @@ class Toolchain:
         self._macros = "".join(sorted(self._run("-dM", "-E", source="").splitlines(keepends=True)))
         self.lanes = 16 if "__AVX512F__" in self._macros else 8 if "__AVX2__" in self._macros else 4
         self.registers = 32 if self.lanes == 16 or "__aarch64__" in self._macros else 16
-        zipped = [str(index // 2 + self.lanes * (index % 2)) for index in range(2 * self.lanes)]
-        self._prelude = (
-            f"#define LANES {self.lanes}\n#define ZIP_LOW {','.join(zipped[: self.lanes])}\n"
-            f"#define ZIP_HIGH {','.join(zipped[self.lanes :])}\n{(_HERE / 'prelude.h').read_text()}"
-        )
-        self._transfer = self.build((_HERE / "transfer.c").read_text(), ctypes.RTLD_GLOBAL)
+        zipped = [index // 2 + self.lanes * (index % 2) for index in range(2 * self.lanes)]
+        lists = {"LANES": [self.lanes], "NUMBERS": list(range(self.lanes))}
+        lists |= {"ZIP_LOW": zipped[: self.lanes], "ZIP_HIGH": zipped[self.lanes :]}
+        defined = "".join(f"#define {name} {', '.join(map(str, numbers))}\n" for name, numbers in lists.items())
+        self._prelude = defined + _PRELUDE
+        self.transfers = ctypes.addressof(ctypes.c_char.in_dll(self.build(_TRANSFER), "transfers"))
 
     def _run(self, *arguments: str, source: str) -> str:
         try:
@@ -50,20 +49,19 @@ class Toolchain:
         except subprocess.CalledProcessError as error:
             raise Unsupported(f"{self._command[0]} failed ({error.stderr.strip()[:300]})") from None
 
-    def build(self, source: str, mode: int = ctypes.RTLD_LOCAL) -> ctypes.CDLL:
+    def build(self, source: str) -> ctypes.CDLL:
         source = self._prelude + source
         name = hashlib.sha256(repr((self._command, self._macros, source)).encode()).hexdigest()[:32] + ".so"
         with contextlib.suppress(OSError, RuntimeError):
-            return ctypes.CDLL(str(cache_folder() / name), mode)
+            return ctypes.CDLL(str(cache_folder() / name))
         with tempfile.TemporaryDirectory() as folder:
             built = Path(folder) / name
-            linking = ("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ()
-            self._run("-shared", "-fPIC", *linking, "-o", str(built), "-lm", source=source)
+            self._run("-shared", "-fPIC", "-o", str(built), "-lm", source=source)
             # Without a folder to keep it in, each process builds its own.
             with contextlib.suppress(OSError, RuntimeError):
                 write_atomically(cache_folder() / name, built.read_bytes())
             try:
-                return ctypes.CDLL(str(built), mode)
+                return ctypes.CDLL(str(built))
             except OSError as error:
                 raise Unsupported(f"what {self._command[0]} built cannot be loaded ({error})") from None
 

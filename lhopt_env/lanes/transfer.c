@@ -14,7 +14,7 @@ INLINE void transpose(V *rows) {
     }
 }
 
-void load_floats(V *to, const float *from, long size, long members) {
+static void load_floats(V *to, const float *from, long size, long members) {
     const float *starts[LANES];
     EACH(l) starts[l] = from + (l < members ? l : members - 1) * size;
     if (size < LANES) {
@@ -33,7 +33,7 @@ void load_floats(V *to, const float *from, long size, long members) {
     }
 }
 
-void store_floats(float *to, const V *from, long size, long members) {
+static void store_floats(float *to, const V *from, long size, long members) {
     if (size < LANES) {
         for (long l = 0; l < members; l++) for (long i = 0; i < size; i++) to[l * size + i] = from[i][l];
         return;
@@ -50,7 +50,7 @@ void store_floats(float *to, const V *from, long size, long members) {
 }
 
 /* Returns whether a value is too large for a float. With one lane it serves a tensor that all members share. */
-int load_integers(float *to, const int64_t *from, long size, long members, long lanes) {
+static int load_integers(float *to, const int64_t *from, long size, long members, long lanes) {
     int refused = 0;
     for (long l = 0; l < lanes; l++) {
         const int64_t *row = from + (l < members ? l : members - 1) * size;
@@ -62,6 +62,8 @@ int load_integers(float *to, const int64_t *from, long size, long members, long 
     return refused;
 }
 
-void store_integers(int64_t *to, const V *from, long size, long members) {
+static void store_integers(int64_t *to, const V *from, long size, long members) {
     for (long l = 0; l < members; l++) for (long i = 0; i < size; i++) to[l * size + i] = from[i][l];
 }
+
+const Transfers transfers = {load_floats, store_floats, load_integers, store_integers};

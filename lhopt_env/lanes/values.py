@@ -82,7 +82,7 @@ class Value(NamedTuple):
 
 
 def constant(number: float, shape: Shape = ()) -> Value:
-    number = torch.tensor(number, dtype=torch.float32).item()
+    number = float(torch.tensor(number, dtype=torch.float32))
     text = f"{number.hex()}f" if math.isfinite(number) else {"inf": "INF", "-inf": "-INF"}.get(str(number), "INF - INF")
     return Value(shape, Formula(f"splat({text})"))
 

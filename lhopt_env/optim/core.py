@@ -1,7 +1,9 @@
 """The inner optimiser. The environment, the population and `LHOpt` are all this one class."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import count, takewhile
 from typing import Any
 
 import numpy as np
@@ -13,12 +15,13 @@ from lhopt_env.optim.clock import RATE_PAST_BUDGET, Clock, trapezoid
 from lhopt_env.optim.dropout import Dropouts
 from lhopt_env.optim.hyperparameters import Hyperparameters
 from lhopt_env.optim.inspection import inspect
-from lhopt_env.optim.ledger import Ledger, every, some
+from lhopt_env.optim.ledger import Ledger, every, resident, some
 from lhopt_env.optim.repeats import Repeats
+from lhopt_env.optim.resident import possibly
 from lhopt_env.optim.settings import OptimSettings, as_tracker
 from lhopt_env.optim.slots import Slot
 from lhopt_env.optim.trends import Trends
-from lhopt_env.optim.updater import Gradients, Updater
+from lhopt_env.optim.updater import Gradients, Updater, zero_rows
 from lhopt_env.optim.watcher import Watcher
 from observers.activations import Activations
 
@@ -87,6 +90,7 @@ class InnerOptimizer:
     def _read_clock(self) -> None:
         window = self.book.window.astype(int)
         self._window_end, self._spacing = self.clock.ends[window], self.clock.spacing[window]
+        self._opened = self.book.steps - self.trends.steps
         self._arm()
 
     def _arm(self) -> None:
@@ -116,7 +120,7 @@ class InnerOptimizer:
         return self.book.in_a_row > self.patience
 
     def start_epoch(self, rows: np.ndarray) -> None:
-        self.book.in_a_row[rows] = 0
+        np.copyto(self.book.in_a_row, 0, where=rows)
 
     def pardon(self, rows: np.ndarray) -> None:
         """The invalid step just taken was no fault of the run, as when a float16 loss scale is still too high."""
@@ -155,7 +159,7 @@ class InnerOptimizer:
         past_budget = self.finished
         norms = updater.norms(gradients) if norms is None else norms
         valid = active & np.isfinite(norms)
-        book.steps += active
+        book.steps += possibly(active)
         if every(valid):
             book.in_a_row[:] = 0
         else:
@@ -163,19 +167,16 @@ class InnerOptimizer:
             book.skipped += invalid
             book.in_a_row = (book.in_a_row + invalid) * ~valid
             norms = np.where(valid, norms, 0)
-            if valid.any():
-                dropped = torch.from_numpy(np.flatnonzero(~valid)).to(self.slots[0].weight.device)
-                for gradient in gradients:
-                    if gradient is not None:
-                        gradient.index_fill_(0, dropped, 0)
+            if some(valid):
+                zero_rows(gradients, ~valid)
         self.trends.add_step(active, valid, norms, losses)
 
-        phase = self.trends.steps % self._spacing
+        phase = (book.steps - self._opened) % self._spacing
         outputs: dict[str, Tensor] = self._activations.take() if self._activations is not None else {}
         sampled = valid & (phase == 0) & (watcher.book.paired > 0)
         if some(sampled):
             watcher.sample(gradients, sampled, norms, outputs)
-        watcher.book.paired[active] = 0
+        np.copyto(watcher.book.paired, 0, where=active)
         kept = valid & (phase == self._spacing - 1)
         if some(kept):
             watcher.keep(gradients, kept, norms)
@@ -186,8 +187,8 @@ class InnerOptimizer:
         last = (position + self.settings.update_cost >= self.clock.budget) & ~past_budget
         pending = updater.book.pending + valid
         due = (valid & (pending >= self.hyper.accumulation)) | (active & last & (pending > 0))
-        direct = not (some(updater.book.pending) or some(valid & ~due))
-        if not direct and valid.any():
+        direct = not (some(updater.book.pending) or some(valid & ~due & (self.hyper.accumulation > 1)))
+        if not direct and some(valid):
             updater.accumulate(gradients, valid)
         if some(due):
             schedule = self.schedule(position)
@@ -200,6 +201,34 @@ class InnerOptimizer:
             book.updates += due
             self.trends.add_update(due, clipped)
         return valid
+
+    def sure_steps(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        """For each step from here, those of `rows` whose window cannot be over. An invalid step only delays its end."""
+        steps, updates, size = self.book.steps.copy(), self.book.updates.copy(), self.hyper.accumulation
+        pending = np.minimum(self.updater.book.pending, size - 1)
+
+        def open_after(taken: int) -> np.ndarray:
+            position = steps + taken + self.settings.update_cost * (updates + (pending + taken) // size)
+            return rows & (position < self._window_end)
+
+        return takewhile(some, map(open_after, count()))
+
+    @contextmanager
+    def on_device(self, *more: tuple[Ledger, str]) -> Iterator[None]:
+        """Inside, the books that depend on gradients are on the weights' device, and `step` reads nothing from it.
+
+        `active` may be there too. The host counts a step wherever one is possible, and is corrected on leaving.
+        """
+        changing = (
+            (self.book, ("updates", "skipped", "in_a_row")),
+            (self.trends.book, ("window",)),
+            (self.updater.book, ("pending", "log_norm", "norm_weight", "count", "correction", "correction_two")),
+            (self.watcher.book, ("paired", "previous_norm", "sums")),
+        )
+        entries = [(book, name) for book, names in changing for name in names]
+        with resident([*entries, *more], self.slots[0].weight.device):
+            yield
+        self.book.steps = self._opened + self.trends.steps
 
     def observe(self) -> np.ndarray:
         """`[members, entries]`."""

@@ -1,17 +1,27 @@
 """The optimiser's bookkeeping: small arrays with a row per member, all zero at the start of a run."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
+
+from lhopt_env.devices import upload
+from lhopt_env.optim.resident import Resident, fetch, possibly
 
 
-def some(values: np.ndarray) -> bool:
-    """`values.any()`, in a third of the time. A small model's step asks a dozen such questions."""
-    return bool(np.count_nonzero(values))
+def some(values: Any) -> bool:
+    """`values.any()`, in a third of the time. A small model's step asks a dozen such questions.
+
+    Of an array on a device it says whether one may be true. What it guards must do no harm where none is.
+    """
+    return bool(np.count_nonzero(values if type(values) is np.ndarray else possibly(values)))
 
 
-def every(values: np.ndarray) -> bool:
-    return bool(np.count_nonzero(values) == values.size)
+def every(values: Any) -> bool:
+    """Whether all are known to be true, which on a device they never are."""
+    return type(values) is np.ndarray and bool(np.count_nonzero(values) == values.size)
 
 
 class Ledger:
@@ -39,3 +49,16 @@ class Ledger:
             values = np.array(saved.get(name, ()), dtype=float)
             if values.size:
                 array[tuple(map(slice, values.shape))] = values
+
+
+@contextmanager
+def resident(entries: Sequence[tuple[Ledger, str]], device: torch.device) -> Iterator[None]:
+    """Inside, these entries are on the device. Leaving waits for it, and reads them all at once."""
+    for book, name in entries:
+        values = getattr(book, name)
+        setattr(book, name, Resident(upload(values, device), values != 0))
+    try:
+        yield
+    finally:
+        for (book, name), values in zip(entries, fetch(*(getattr(*entry) for entry in entries)), strict=True):
+            setattr(book, name, values)

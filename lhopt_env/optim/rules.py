@@ -142,7 +142,8 @@ class Muon:
         if stack.rows is None:
             kept.copy_(u.reshape(kept.shape)).mul_(gain)
         else:
-            kept[stack.rows] = u.flatten(1).to(kept.dtype) * gain
+            moving = k.mix[stack.rows] > 0
+            kept[stack.rows] = torch.where(moving, u.flatten(1).to(kept.dtype) * gain, kept[stack.rows])
         descend(slot.weight, kept, k.lr, k.shrink)
 
     def direction(self, slot: Slot, k: Coefficients, compiler: Compiler) -> Tensor:

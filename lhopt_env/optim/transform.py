@@ -42,7 +42,7 @@ class Stack(NamedTuple):
 
     members: int
     rows: Tensor | None
-    """The members that update, or `None` for all."""
+    """The members that may update, or `None` for all."""
     dtype: torch.dtype | None
     """For orthogonalising."""
     refresh: Tensor | None

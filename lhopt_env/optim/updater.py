@@ -8,9 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lhopt_env.devices import upload
 from lhopt_env.lanes.compiler import PLAIN, Compiler
 from lhopt_env.optim.hyperparameters import Hyperparameters
 from lhopt_env.optim.ledger import Ledger, every, some
+from lhopt_env.optim.resident import Resident, as_array, as_tensor, fetch, possibly
 from lhopt_env.optim.rules import RULES, Adam
 from lhopt_env.optim.settings import OptimSettings
 from lhopt_env.optim.sharding import across_shards
@@ -45,10 +47,29 @@ def gradient_norms(gradients: Gradients, members: int, compiler: Compiler = PLAI
         parts = torch.stack([compiler.along_rows(_row_norms, gradient) for gradient in present], dim=1)
         norms = np.sqrt(np.square(parts.to("cpu", torch.float64).numpy()).sum(1))
     # Squares of finite values overflow above 1e19 and vanish below 1e-19.
-    for row in np.flatnonzero(~(norms < np.inf) | (norms < 1e-15)):
-        rows = [gradient.reshape(members, -1)[row] for gradient in present]
-        norms[row] = float(torch.stack([torch.linalg.vector_norm(r, dtype=torch.float64) for r in rows]).norm())
+    doubtful = np.flatnonzero(~(norms < np.inf) | (norms < 1e-15))
+    if len(doubtful):
+        index = upload(doubtful, present[0].device)
+        rows = present if members == 1 else [gradient.index_select(0, index) for gradient in present]
+        norms[doubtful] = _precise_norms([each.reshape(len(doubtful), -1) for each in rows]).cpu().numpy()
     return norms
+
+
+def _precise_norms(gradients: Gradients) -> Tensor:
+    parts = [torch.linalg.vector_norm(each, dim=1, dtype=torch.float64) for each in gradients if each is not None]
+    return torch.linalg.vector_norm(torch.stack(parts), dim=0)
+
+
+def zero_rows(tensors: Gradients, rows: np.ndarray) -> None:
+    """Clears some members of each `[members, weights]`."""
+    present = [tensor for tensor in tensors if tensor is not None]
+    if isinstance(rows, Resident):
+        for tensor in present:
+            tensor.masked_fill_(rows.tensor[:, None], 0)
+    elif present:
+        index = upload(np.flatnonzero(rows), present[0].device)
+        for tensor in present:
+            tensor.index_fill_(0, index, 0)
 
 
 class Updater:
@@ -75,10 +96,20 @@ class Updater:
             log_norm=(),
             norm_weight=(),
             refreshed=(),
+            fresh_until=(),
             count=each,
             correction=each,
             correction_two=each,
         )
+        if members > 1:
+            # Making these views anew would take longer than a small stack's update.
+            self._columns = slots[0].weight.new_empty(len(slots), len(Coefficients._fields), members, 1)
+            self._coefficients = [Coefficients(*columns) for columns in self._columns]
+
+    @property
+    def resident(self) -> bool:
+        """Whether the books are on the device."""
+        return isinstance(self.book.log_norm, Resident)
 
     @property
     def running_norm(self) -> np.ndarray:
@@ -87,6 +118,9 @@ class Updater:
 
     def norms(self, gradients: Gradients) -> np.ndarray:
         """`gradient_norms`, over all ranks where the parameters are sharded."""
+        if self.resident:
+            # No square overflows in float64, so there is nothing to look at and do again.
+            return as_array(_precise_norms(gradients), resident=True)
         if self.shards is None:
             return gradient_norms(gradients, self._members, self.compiler)
         shares, squares = self.shards.shares, np.zeros(1)
@@ -115,12 +149,12 @@ class Updater:
         sums = [slot.state.get("accumulated") for slot in self._slots]
         counts = np.maximum(self.book.pending, 1)
         clipped = self.apply(sums, self.norms(sums) / counts, due, schedule, steps, 1 / counts)
-        self.book.pending[due] = 0
-        for slot, total in zip(self._slots, sums, strict=True):
-            if total is not None and self.book.pending.any():
-                total[torch.from_numpy(due)] = 0
-            elif total is not None:
-                del slot.state["accumulated"]
+        np.copyto(self.book.pending, 0, where=due)
+        if some(self.book.pending):
+            zero_rows(sums, due)
+        else:
+            for slot in self._slots:
+                slot.state.pop("accumulated", None)
         return clipped
 
     def apply(
@@ -138,7 +172,7 @@ class Updater:
         clipped = due & (factors.min(1) < 1)
         if self._settings.clipping == "value":
             gradients, clipped = self._clip_values(gradients, scale)
-            clipped, scale = clipped & due, np.ones_like(scale)
+            clipped, scale = clipped & due, np.ones(self._members)
         mix = NORM_MIX * (due & (norms > 0))
         book.log_norm += mix * (np.log(np.maximum(norms * factors.max(1), 1e-300)) - book.log_norm)
         book.norm_weight += mix * (1 - book.norm_weight)
@@ -171,13 +205,19 @@ class Updater:
         """Whose preconditioners are due."""
         if self._refreshing is None:
             return None
-        book, period = self.book, steps // self._refreshing.steps
-        stale = due & ((period > book.refreshed) | (book.count.max(1) <= self._refreshing.first_updates))
+        book, (spacing, first) = self.book, self._refreshing
+        if not some(due & (steps >= book.fresh_until)):
+            return None
+        # On a device this is the one read inside a window. Refreshing all members at every step would cost far more.
+        due, updates = fetch(due, book.count.max(1))
+        period = steps // spacing
+        stale = due & ((period > book.refreshed) | (updates <= first))
         book.refreshed[due] = period[due]
+        book.fresh_until[due] = ((period + 1) * spacing * (updates >= first))[due]
         return self._indices(stale) if some(stale) else None
 
     def _indices(self, rows: np.ndarray) -> Tensor:
-        return torch.from_numpy(np.flatnonzero(rows)).to(self._slots[0].weight.device)
+        return upload(np.flatnonzero(possibly(rows)), self._slots[0].weight.device)
 
     def last_coefficients(self) -> list[Coefficients]:
         """For each slot, what turns its state into m and u."""
@@ -185,7 +225,7 @@ class Updater:
         return self._table(values["lr"], values["momentum"], values["adam-beta-two"], values["lr"])
 
     def _table(self, lr: np.ndarray, mix: np.ndarray, mix_two: np.ndarray, factors: np.ndarray) -> list[Coefficients]:
-        """For each slot."""
+        """For each slot. A stack's are overwritten by the next call."""
         book, values = self.book, self._hyper.values
         rms = self.running_norm[:, None] / self._root_size
         eps = values["adam-eps"] * rms if self._settings.scale_free else values["adam-eps"]
@@ -195,12 +235,11 @@ class Updater:
         eps = np.maximum(eps * root, SMALLEST_EPS)
         sgd_gain = 1 / np.maximum(correction * rms, SMALLEST_EPS)
         count = np.maximum(book.count, 1)
-        table = np.array([lr, decay, 1 - lr * decay, mix, mix_two, gain, lr * gain, eps, sgd_gain, count, factors])
+        table = [lr, decay, 1 - lr * decay, mix, mix_two, gain, lr * gain, eps, sgd_gain, count, factors]
         if self._members == 1:
-            return [Coefficients(*numbers) for numbers in table[:, 0].T.tolist()]
-        columns = torch.from_numpy(np.ascontiguousarray(table.transpose(2, 0, 1))).to(self._slots[0].weight)
-        each = columns.view(-1, self._members, 1).unbind()
-        return [Coefficients(*each[start : start + len(table)]) for start in range(0, len(each), len(table))]
+            return [Coefficients(*numbers) for numbers in np.array(table)[:, 0].T.tolist()]
+        self._columns.copy_(as_tensor(np.stack(table), self._columns.device).permute(2, 0, 1)[..., None])
+        return self._coefficients
 
     def _clip_factors(self, norms: np.ndarray) -> np.ndarray:
         """`[members, slots]`. A scope may have a limit of its own, but the norm is always the whole gradient's."""
@@ -220,9 +259,11 @@ class Updater:
             if gradient is None:
                 results.append(None)
                 continue
-            limit, factor = (torch.tensor(v[:, None]).to(gradient) for v in (limits[:, index], scale))
+            limit, factor = (
+                as_tensor(v[:, None], gradient.device).to(gradient.dtype) for v in (limits[:, index], scale)
+            )
             mean = gradient.reshape(self._members, -1) * factor
-            clipped |= (mean.abs() > limit).any(1).cpu().numpy()
+            clipped = clipped | as_array((mean.abs() > limit).any(1), self.resident)
             results.append(mean.clamp_(-limit, limit).reshape(gradient.shape))
         return results, clipped if self.shards is None else self.shards.ranks.sum(clipped) > 0
 

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from lhopt_env.optim.hyperparameters import Hyperparameters
-from lhopt_env.optim.ledger import Ledger
+from lhopt_env.optim.ledger import Ledger, every
+from lhopt_env.optim.resident import as_array, as_tensor
 from lhopt_env.optim.settings import OptimSettings, as_tracker
 from lhopt_env.optim.slots import Slot, membership
 from lhopt_env.optim.updater import Gradients, Updater
 from observers.statistics import ratio
 from observers.summaries import FIELDS, KINDS, summarise
-from observers.sums import Sums, by_scope, collect, dot_products, in_units_of, with_optional
+from observers.sums import Sums, arrange, by_scope, dot_products, in_units_of, with_optional
 from observers.trackers import Observation, Snapshot
 
 _UU, _SIZE = Sums._fields.index("uu"), Sums._fields.index("size")
@@ -58,7 +59,7 @@ class Watcher:
 
     def keep(self, gradients: Gradients, rows: np.ndarray, norms: np.ndarray) -> None:
         """Keeps the gradients of `rows` for the next sample."""
-        index = None if rows.all() else torch.from_numpy(rows)
+        chosen = None if every(rows) else as_tensor(rows, self._slots[0].weight.device)[:, None]
         for slot, gradient in zip(self._slots, gradients, strict=True):
             if gradient is None:
                 if "previous" in slot.state:
@@ -66,12 +67,10 @@ class Watcher:
                 continue
             if "previous" not in slot.state:
                 slot.state["previous"] = torch.zeros_like(gradient)
-            if index is None:
-                slot.state["previous"].copy_(gradient)
-            else:
-                slot.state["previous"][index] = gradient[index].to(slot.state["previous"].dtype)
-        self.book.paired[rows] = 1
-        self.book.previous_norm[rows] = norms[rows]
+            previous = slot.state["previous"]
+            previous.copy_(gradient if chosen is None else torch.where(chosen, gradient, previous))
+        np.copyto(self.book.paired, 1, where=rows)
+        np.copyto(self.book.previous_norm, norms, where=rows)
 
     def sample(self, gradients: Gradients, rows: np.ndarray, norms: np.ndarray, outputs: dict[str, Tensor]) -> None:
         """Adds this step to the statistics of `rows`. Call it before the gradients are used."""
@@ -100,7 +99,9 @@ class Watcher:
                         tensors[kind][index] = tensor
         if not indices:
             return
-        sums = collect(measured, self._sizes[indices], self._needs)
+        sums = arrange(
+            as_array(torch.stack(measured, dim=1), self._updater.resident), self._sizes[indices], self._needs
+        )
         if self._updater.shards is not None:
             sums[0, :, _SIZE + 1 :] = self._updater.shards.add_up(sums[0, :, _SIZE + 1 :], indices)
         # Correcting the two sums spares a pass over the momentum.
@@ -113,7 +114,7 @@ class Watcher:
             self._updater.book.norm_weight > 0, np.maximum(self._updater.running_norm, largest / 4), largest
         )
         rows = rows & np.isfinite(sums).all((1, 2))
-        book.sums[np.ix_(rows, indices)] += in_units_of(unit[rows], sums[rows])
+        book.sums[:, indices] += in_units_of(np.where(rows, unit, 1), np.where(rows[:, None, None], sums, 0))
         if self.kinds:
             self._summarise(tensors, rows)
 

@@ -8,7 +8,7 @@ import logging
 import random
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ from lhopt_env.lanes.toolchain import Toolchain, Unsupported
 from lhopt_env.optim.slots import model_slots
 from lhopt_env.runs.lowering import DECOMPOSITIONS, lower
 from lhopt_env.runs.streamlining import streamline
+from lhopt_env.tasks.feeds import is_plain
 from lhopt_env.tasks.job import compute_loss
 from lhopt_env.tasks.task import Task
 
@@ -67,11 +68,12 @@ class Pass(nn.Module):
         if join_vectors and vectors and any(slot.role == "hidden" for slot in slots):
             self.blocks = [[slot] for slot in slots if slot.role != "vector"] + [vectors]
 
-    def tensors(self) -> tuple[list[Tensor], list[Tensor]]:
-        """The model's own flat weights and other tensors."""
-        every = dict(self.named_parameters()) | dict(self.named_buffers())
-        weights = [torch.cat([slot.weight.detach().flatten() for slot in block]) for block in self.blocks]
-        return weights, [every[name].detach() for name in self._others]
+    def tensors(self, model: nn.Module | None = None) -> tuple[list[Tensor], list[Tensor]]:
+        """The flat weights and the other tensors of its own model, or of another of the same architecture."""
+        model = self.model if model is None else model
+        every = {name: tensor.detach() for name, tensor in (*model.named_parameters(), *model.named_buffers())}
+        weights = [torch.cat([every[slot.names[0]].flatten() for slot in block]) for block in self.blocks]
+        return weights, [every[name.removeprefix("model.")] for name in self._others]
 
     def other_index(self, name: str) -> int:
         return self._others.index(f"model.{name}")
@@ -149,7 +151,8 @@ def check_pure(task: Task, one: Pass, other: Pass, batch: Any) -> None:
 
 
 def tensors_of(batch: Any) -> list[Tensor]:
-    return [leaf.contiguous() for leaf in pytree.tree_leaves(batch) if isinstance(leaf, Tensor)]
+    leaves = batch if is_plain(batch) else pytree.tree_leaves(batch)
+    return [leaf.contiguous() for leaf in leaves if isinstance(leaf, Tensor)]
 
 
 def capture(
@@ -177,39 +180,23 @@ def capture(
     # Fused kernels have no member axis, so the trace must not pick them.
     with _tracing(), torch.backends.mkldnn.flags(enabled=False), torch.backends.cudnn.flags(enabled=False):
         graph = make_fx(one_member, DECOMPOSITIONS)(*example)
-
-    def vectorised(*tensors: Tensor) -> Callable[..., list[Tensor]]:
-        with _tracing(), torch.no_grad():
-            lower(graph)
-            axes = tuple(0 if each else None for each in stacked)
-            every = torch.vmap(_pruned(graph), axes, randomness="same" if same_randomness else "different")
-            result = make_fx(lambda *given: [t.contiguous() for t in every(*given)])(*tensors)
-            streamline(_pruned(result), list(tensors))
-        return _pruned(result).forward
-
+    tensors = [*weights, *others, *data]
     if tools is not None:
         graph.graph.eliminate_dead_code()
         graph.recompile()
         try:
-            return _Compiled(Kernel(graph, example, stacked, tools), vectorised)
-        except Unsupported as reason:
+            kernel = Kernel(graph, example, stacked, tools)
+            kernel(*tensors)
+            return kernel
+        except (Unsupported, Refused) as reason:
             _log.info("The pass is not compiled: %s.", reason)
-    return vectorised(*weights, *others, *data)
-
-
-class _Compiled:
-    """A kernel, until it refuses a batch. torch then takes over, and raises its own error if the batch is at fault."""
-
-    def __init__(self, kernel: Kernel, vectorised: Callable[..., Callable[..., list[Tensor]]]) -> None:
-        self._kernel, self._vectorised = kernel, vectorised
-        self._instead: Callable[..., list[Tensor]] | None = None
-
-    def __call__(self, *tensors: Tensor) -> list[Tensor]:
-        if self._instead is None:
-            with suppress(Refused):
-                return self._kernel(len(tensors[0]), tensors)
-            self._instead = self._vectorised(*tensors)
-        return self._instead(*tensors)
+    with _tracing(), torch.no_grad():
+        lower(graph)
+        axes = tuple(0 if each else None for each in stacked)
+        every = torch.vmap(_pruned(graph), axes, randomness="same" if same_randomness else "different")
+        vectorised = make_fx(lambda *given: [t.contiguous() for t in every(*given)])(*tensors)
+        streamline(_pruned(vectorised), tensors)
+    return _pruned(vectorised).forward
 
 
 @contextmanager

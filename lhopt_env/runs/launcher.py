@@ -5,15 +5,16 @@ from collections.abc import Sequence
 
 import torch
 
-from lhopt_env.lanes.compiler import PLAIN, Compiler
 from lhopt_env.optim.core import InnerOptimizer
 from lhopt_env.optim.settings import as_tracker
 from lhopt_env.runs.capture import CannotStack
+from lhopt_env.runs.memory import check_fits
 from lhopt_env.runs.run import Run, with_gradients
 from lhopt_env.runs.settings import EnvSettings
 from lhopt_env.runs.single import Single
 from lhopt_env.runs.stacked import Graphs, Stacked
-from lhopt_env.tasks.randomness import Purpose, stream
+from lhopt_env.tasks.job import build_model
+from lhopt_env.tasks.randomness import Purpose, Randomness, stream
 from lhopt_env.tasks.registry import task_source
 from lhopt_env.tasks.task import Task
 
@@ -24,6 +25,7 @@ class Launcher:
         self.source = task_source(settings.task)
         self._graphs = Graphs()
         self._unstackable: list[object] = []
+        self._fitting: tuple[Task | None, int] = (None, 0)
         if settings.module_scopes:
             # Modules can only be checked against a model. Doing so now puts the error where the mistake was made.
             task = self.draw(0)
@@ -35,6 +37,14 @@ class Launcher:
         return self.source if isinstance(self.source, Task) else self.source(stream(seed, Purpose.TASK))
 
     @with_gradients
+    def check_fits(self, members: int, task: Task) -> None:
+        """Refuses members that memory cannot hold. A task is not checked again, since by then they fill it."""
+        if task is not self._fitting[0] or members > self._fitting[1]:
+            with Randomness(0, Purpose.MODEL, self.device):
+                check_fits(members, build_model(task, torch.device("cpu")), self.device)
+            self._fitting = (task, members)
+
+    @with_gradients
     def single(self, seed: int, task: Task | None = None) -> Run:
         task, optim = self.settings.adapt(task or self.draw(seed))
         return Run(task, Single(task, seed, self.device, optim), optim, self.settings)
@@ -43,6 +53,7 @@ class Launcher:
     def cohort(self, seeds: Sequence[int], shared: bool, stack: bool = True) -> list[Run]:
         """Runs for `seeds`, in order, on the first seed's task: one run of them all if they can be stacked."""
         drawn = self.draw(seeds[0])
+        self.check_fits(len(seeds), drawn)
         if stack and not self.settings.debug and len(seeds) > 1 and drawn.model not in self._unstackable:
             task, optim = self.settings.adapt(drawn)
             try:
@@ -50,8 +61,7 @@ class Launcher:
                     raise CannotStack("its activations are tracked")
                 if task.autocast == torch.float16:
                     raise CannotStack("in float16 each member has a loss scale of its own")
-                compiler = Compiler.for_stack(len(seeds), self.device) if self.settings.compile else PLAIN
-                learners = Stacked(task, seeds, self.device, shared, self._graphs, optim, compiler)
+                learners = Stacked(task, seeds, self.device, shared, self._graphs, optim, self.settings.compile)
                 return [Run(task, learners, optim, self.settings)]
             except CannotStack as reason:
                 if not self._unstackable:

@@ -32,6 +32,9 @@ class Run:
         self.members = members = learners.members
         self.optimizer = InnerOptimizer(learners.slots, members, task.steps, optim, learners.model, learners.compiler)
         self._inputs = Inputs(learners.model) if self.optimizer.repeats else None
+        wanted = learners.slots[0].weight.is_cuda if settings.run_ahead is None else settings.run_ahead
+        # Fingerprints and quantiles are worked out on the host, step by step.
+        self._ahead = wanted and isinstance(learners, Stacked) and not (self._inputs or self.optimizer.watcher.kinds)
         self._reward = REWARDS[settings.reward] if isinstance(settings.reward, str) else settings.reward
         # `first` and `loss` are what the reward reads. `origin` is the first training loss, and NaN until there is one.
         self._book = Ledger(members, first=(), loss=(), origin=(), over=(), paid=())
@@ -84,26 +87,45 @@ class Run:
         return rewards
 
     def _train(self, rows: np.ndarray) -> None:
-        book, optimizer, learners = self._book, self.optimizer, self.learners
-        began, unmeasured = optimizer.progress, np.isnan(book.origin).any()
-        with learners.randomness:
-            while some(active := rows & ~(optimizer.window_over | optimizer.out_of_patience)):
-                gradients, losses = learners.gradients(active)
-                if self._inputs is not None and optimizer.repeats is not None:
-                    for sharing, examples in learners.examples(self._inputs, active & optimizer.repeats.watching):
-                        optimizer.repeats.see(sharing, examples)
-                if some(learners.new_epoch):
-                    optimizer.start_epoch(active & learners.new_epoch)
-                valid = optimizer.step(gradients, losses, active)
-                if isinstance(learners, Single):
-                    learners.commit(valid, gradients, losses, optimizer)
+        book, optimizer = self._book, self.optimizer
+        began, unmeasured = optimizer.progress, bool(np.isnan(book.origin).any())
+        with self.learners.randomness:
+            while some(active := self._going(rows)):
+                if self._ahead:
+                    self._run_ahead(active, unmeasured)
                 else:
-                    learners.commit(valid)
-                if unmeasured:
-                    book.origin = np.where(np.isnan(book.origin) & valid & np.isfinite(losses), losses, book.origin)
+                    self._step(active, unmeasured)
         loss, _ = optimizer.trends.loss()
         book.over[rows] = ((book.over + optimizer.progress - began) * (loss > self._limit()))[rows]
         self.diverged |= rows & (optimizer.out_of_patience | (book.over >= PATIENCE))
+
+    def _going(self, rows: np.ndarray) -> np.ndarray:
+        return rows & ~(self.optimizer.window_over | self.optimizer.out_of_patience)
+
+    def _run_ahead(self, rows: np.ndarray, unmeasured: bool) -> None:
+        """Queues the steps that the window is sure to hold: all, unless an invalid step saves an update's cost."""
+        assert isinstance(self.learners, Stacked)
+        plan = self.optimizer.sure_steps(rows)
+        with self.optimizer.on_device((self._book, "origin")):
+            for sure in plan:
+                # A member may wait for its own batches, but must not miss one that it shares.
+                self._step(self._going(rows if self.learners.shared else sure), unmeasured)
+
+    def _step(self, active: np.ndarray, unmeasured: bool) -> None:
+        book, optimizer, learners = self._book, self.optimizer, self.learners
+        gradients, losses = learners.gradients(active)
+        if self._inputs is not None and optimizer.repeats is not None:
+            for sharing, examples in learners.examples(self._inputs, active & optimizer.repeats.watching):
+                optimizer.repeats.see(sharing, examples)
+        if some(learners.new_epoch):
+            optimizer.start_epoch(active & learners.new_epoch)
+        valid = optimizer.step(gradients, losses, active)
+        if isinstance(learners, Single):
+            learners.commit(valid, gradients, losses, optimizer)
+        else:
+            learners.commit(valid)
+        if unmeasured:
+            book.origin = np.where(np.isnan(book.origin) & valid & np.isfinite(losses), losses, book.origin)
 
     def _limit(self) -> np.ndarray:
         """The loss past which a run counts as diverging. A first batch can be an easy one, hence both measures."""

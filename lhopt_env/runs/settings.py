@@ -3,9 +3,9 @@
 import dataclasses
 from typing import Any, Literal
 
-import torch
 from pydantic import Field, field_validator
 
+from lhopt_env.devices import usable
 from lhopt_env.names import unknown
 from lhopt_env.optim.settings import OptimSettings
 from lhopt_env.runs.rewards import REWARDS
@@ -28,7 +28,9 @@ class EnvSettings(OptimSettings):
     device: str = "cpu"
     """Where the inner job runs."""
     compile: bool = True
-    """Speed a stack up with the machine's C compiler, where there is one."""
+    """Speed a stack up with the machine's C compiler, where there is one, or with CUDA graphs."""
+    run_ahead: bool | None = None
+    """Keep a stack's books on its device, so that the host waits only at a window's end. By default on CUDA."""
 
     @field_validator("reward")
     @classmethod
@@ -40,11 +42,7 @@ class EnvSettings(OptimSettings):
     @field_validator("device", mode="before")
     @classmethod
     def _device(cls, device: Any) -> str:
-        try:
-            torch.empty(0, device=device)
-        except (RuntimeError, AssertionError, TypeError) as error:
-            raise ValueError(f"The device {device!r} cannot be used here: {str(error).splitlines()[0]}") from None
-        return str(device)
+        return usable(device)
 
     def adapt(self, task: Task) -> tuple[Task, OptimSettings]:
         """The task and the optimiser's settings, each with what the other has to say."""

@@ -4,21 +4,27 @@ import dataclasses
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from lhopt_env.lanes.compiler import Compiler
+from lhopt_env.devices import upload
+from lhopt_env.lanes.compiler import PLAIN, Compiler
+from lhopt_env.lanes.kernel import Refused
+from lhopt_env.optim.ledger import every
 from lhopt_env.optim.prefixes import parse_action
+from lhopt_env.optim.resident import Resident, as_array, as_tensor, possibly
 from lhopt_env.optim.settings import OptimSettings
 from lhopt_env.optim.slots import model_slots
 from lhopt_env.optim.updater import Gradients
 from lhopt_env.runs.capture import CannotStack, Pass, capture, check_pure, tensors_of
+from lhopt_env.runs.memory import keep_heap
+from lhopt_env.runs.replay import replayed
 from lhopt_env.tasks.feeds import Unstacked, make_feed, signature
 from lhopt_env.tasks.job import build_model, compute_loss, mean_over_validation
 from lhopt_env.tasks.randomness import Purpose, Randomness, stream
@@ -28,8 +34,6 @@ from observers.inputs import Inputs
 # Batches of further shapes run member by member, since a capture costs as much as hundreds of steps.
 MOST_SHAPES = 8
 MOST_ARCHITECTURES = 128
-# Weights, gradients, three buffers of state, the accumulator and two temporaries.
-COPIES_PER_MEMBER = 8
 
 
 class Graphs:
@@ -64,21 +68,6 @@ def _own_batch(batch: Any, member: int) -> Any:
     return pytree.tree_map_only(Tensor, lambda leaf: leaf[member], batch)
 
 
-def _keep_heap() -> None:
-    """Freeing one large block makes glibc keep blocks up to that size, instead of faulting them in at every step."""
-    torch.empty(30_000_000, dtype=torch.uint8)
-
-
-def check_fits(members: int, weights: int, device: torch.device) -> None:
-    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
-    each = 4 * COPIES_PER_MEMBER * weights
-    if members * each > free:
-        raise MemoryError(
-            f"{members:,} members of {weights:,} weights need at least {members * each / 1e9:.1f} GB, and "
-            f"{free / 1e9:.1f} GB is free. At most {free // each:,} members would fit."
-        )
-
-
 class Stacked:
     """Each weight is `[members, weights]`. With `shared`, all members have the first seed's weights and batches."""
 
@@ -90,22 +79,23 @@ class Stacked:
         shared: bool,
         graphs: Graphs,
         optim: OptimSettings,
-        compiler: Compiler,
+        compile: bool,
     ) -> None:
-        self.members, self.compiler = len(seeds), compiler
-        self._task, self._device, self._shared, self._seed = task, device, shared, seeds[0]
+        self.members = len(seeds)
+        self.compiler = Compiler.for_stack(self.members, device) if compile else PLAIN
+        self._replays: dict[Any, Callable[..., list[Tensor]]] | None = {} if compile and device.type == "cuda" else None
+        self._task, self._device, self.shared, self._seed = task, device, shared, seeds[0]
         self._dropout = any(parse_action(name).prefix.name == "dropout" for name in optim.actions)
         # Small tensors cost more in calls than in arithmetic, so all vectors are one unless a scope parts them.
         self._join_vectors = not optim.module_scopes
-        _keep_heap()
+        keep_heap()
         self.randomness = Randomness(seeds[0], Purpose.MODEL, device)
         with self.randomness:
             self.model = build_model(task, device)
         slots = [slot for slot in model_slots(self.model) if slot.size]
-        check_fits(self.members, sum(slot.size for slot in slots), device)
         if len({parameter.dtype for parameter in self.model.parameters()} - {torch.float32}) > 0:
             raise CannotStack("its parameters are not all float32")
-        self._pass = self._build(seeds[0])
+        self._pass = self._pass_for(seeds[0])
         self._weights, self._others = (
             [torch.stack([t] * self.members).contiguous() for t in part] for part in self._pass.tensors()
         )
@@ -121,13 +111,13 @@ class Stacked:
         self._feed = make_feed(task.train, streams, device)
         self._faults: dict[int, np.random.Generator] = {}
         shapes = tuple(tensor.shape for tensor in (*self._weights, *self._others))
-        self._graphs = graphs.of(task, shapes, shared, device, compiler)
+        self._graphs = graphs.of(task, shapes, shared, device, self.compiler)
         if not self._graphs:
             self._prove_stackable()
         for member in range(streams):
             self.start(member, seeds[member])
 
-    def _build(self, seed: int) -> Pass:
+    def _build(self, seed: int) -> nn.Module:
         with Randomness(seed, Purpose.MODEL, self._device):
             model = build_model(self._task, self._device)
         for path, module in list(model.named_modules()) if self._dropout else ():
@@ -135,24 +125,27 @@ class Stacked:
                 model.set_submodule(path, _SteeredDropout(module.p).to(self._device))
             elif isinstance(module, nn.modules.dropout._DropoutNd):
                 raise CannotStack(f"the rate of its {type(module).__name__} is steered")
-        return Pass(self._task, model, self._device, self._join_vectors)
+        return model
+
+    def _pass_for(self, seed: int) -> Pass:
+        return Pass(self._task, self._build(seed), self._device, self._join_vectors)
 
     def _prove_stackable(self) -> None:
         """Captures the graphs now, while the population can still choose to run one by one."""
         self._feed.start(0, self._seed)
         batch = self._feed.draw()
         with Randomness(self._seed, Purpose.MODEL, self._device):
-            check_pure(self._task, self._build(self._seed), self._build(self._seed + 1), batch)
-            if not self._shared:
+            check_pure(self._task, self._pass_for(self._seed), self._pass_for(self._seed + 1), batch)
+            if not self.shared:
                 batch = pytree.tree_map_only(Tensor, lambda leaf: torch.stack([leaf] * self.members), batch)
-            self._graph(self._pass.train_step, batch, not self._shared)
+            self._graph(self._pass.train_step, batch, not self.shared)
 
     def start(self, member: int, seed: int) -> None:
         """Gives a member the weights and the batches of a new episode."""
-        weights, others = self._build(self._seed if self._shared else seed).tensors()
+        weights, others = self._pass.tensors(None if self.shared or seed == self._seed else self._build(seed))
         for stack, own in zip((*self._weights, *self._others), (*weights, *others), strict=True):
             stack[member] = own
-        if not (self._shared and self._faults):
+        if not (self.shared and self._faults):
             self._feed.start(member, seed)
             self._faults[member] = stream(seed, Purpose.FAULTS)
 
@@ -170,7 +163,7 @@ class Stacked:
             # Stays if the capture fails, so that it is not tried again.
             self._graphs[key] = None
             self._graphs[key] = capture(
-                function, self._weights, self._others, batch, stacked, self._shared, self.compiler.tools
+                function, self._weights, self._others, batch, stacked, self.shared, self.compiler.tools
             )
         return self._graphs.get(key)
 
@@ -182,7 +175,14 @@ class Stacked:
             # The first batch could be stacked, and this one cannot.
             graph = None
         if graph is not None:
-            return graph(*self._weights, *self._others, *tensors_of(batch))
+            # Validation's few, large batches are not bound by launching kernels.
+            if self._replays is not None and function == self._pass.train_step:
+                if graph not in self._replays:
+                    self._replays[graph] = replayed(graph, [*self._weights, *self._others], tensors_of(batch))
+                graph = self._replays[graph]
+            # One by one, the task's own code takes a batch that a kernel refuses, or says what is wrong with it.
+            with suppress(Refused):
+                return graph(*self._weights, *self._others, *tensors_of(batch))
         results = {}
         for member in range(self.members):
             own = _own_batch(batch, member) if stacked else batch
@@ -194,20 +194,20 @@ class Stacked:
         return [torch.stack(outputs) for outputs in zip(*rows, strict=True)]
 
     def gradients(self, active: np.ndarray) -> tuple[Gradients, np.ndarray]:
-        self._batch = batch = self._feed.draw() if self._shared else self._feed.draw_all(active)
-        losses, *outputs = self._call(self._pass.train_step, batch, not self._shared)
+        self._batch = batch = self._feed.draw() if self.shared else self._feed.draw_all(possibly(active))
+        losses, *outputs = self._call(self._pass.train_step, batch, not self.shared)
         gradients, self._after = outputs[: len(self._weights)], outputs[len(self._weights) :]
         if self._task.fault_rate:
-            drawing = [True] if self._shared else active
+            drawing = [True] if self.shared else possibly(active)
             faulty = [bool(on) and self._faults[row].random() < self._task.fault_rate for row, on in enumerate(drawing)]
             if any(faulty):
-                gradients[0][torch.tensor(faulty).expand(self.members)] = math.nan
-        return [*gradients, *(None for _ in self._frozen)], losses.double().cpu().numpy()
+                gradients[0].masked_fill_(upload(np.array(faulty), self._device)[:, None], math.nan)
+        return [*gradients, *(None for _ in self._frozen)], as_array(losses, isinstance(active, Resident))
 
     def examples(self, inputs: Inputs, rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Those of `rows` that shared the last batch, with its fingerprints. A graph calls no hook of `self.model`."""
         forward = partial(compute_loss, self._task, self.model, device=self._device)
-        if not self._shared:
+        if not self.shared:
             for member in np.flatnonzero(rows).tolist():
                 yield np.arange(self.members) == member, inputs.peek(partial(forward, _own_batch(self._batch, member)))
         elif rows.any():
@@ -215,9 +215,9 @@ class Stacked:
 
     def commit(self, valid: np.ndarray) -> None:
         """Keeps what the pass did to the buffers of the valid members."""
-        rows = ... if valid.all() else torch.from_numpy(valid)
+        rows = None if every(valid) or not self._others else as_tensor(valid, self._device)
         for kept, after in zip(self._others, self._after, strict=True):
-            kept[rows] = after[rows]
+            kept.copy_(after if rows is None else torch.where(rows.view(-1, *[1] * (kept.ndim - 1)), after, kept))
 
     def validate(self) -> np.ndarray:
         def losses(batch: Any) -> np.ndarray:

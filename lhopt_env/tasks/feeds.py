@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from lhopt_env.devices import upload
 from lhopt_env.tasks.examples import Examples, as_examples
 from lhopt_env.tasks.randomness import Purpose, Randomness, stream
 
@@ -16,6 +17,7 @@ from lhopt_env.tasks.randomness import Purpose, Randomness, stream
 def to_device(batch: Any, device: torch.device) -> Any:
     if device.type == "cpu":
         return batch
+    batch = pytree.tree_map_only(Tensor, lambda leaf: upload(leaf, device), batch)
     return pytree.tree_map(lambda leaf: leaf.to(device) if hasattr(leaf, "to") else leaf, batch)
 
 
@@ -30,9 +32,14 @@ def no_batches(which: str, batches: Iterable[Any]) -> ValueError:
     )
 
 
+def is_plain(batch: Any) -> bool:
+    """Whether it is a list of tensors, as most are. Flattening one takes as long as a small stack's pass."""
+    return type(batch) is list and all(type(leaf) is Tensor for leaf in batch)
+
+
 def signature(batch: Any) -> tuple[Any, ...]:
     """Equal for batches that can be stacked, and that one captured graph can serve."""
-    leaves, structure = pytree.tree_flatten(batch)
+    leaves, structure = (batch, list) if is_plain(batch) else pytree.tree_flatten(batch)
     return (structure, *((leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else id(leaf) for leaf in leaves))
 
 
@@ -64,7 +71,7 @@ class IndexFeed:
             self._order[member] = self._streams[member].permutation(self._examples.size)
 
     def _take(self, rows: np.ndarray) -> list[Tensor]:
-        index = torch.as_tensor(rows.reshape(-1), device=self._tensors[0].device)
+        index = upload(rows.reshape(-1), self._tensors[0].device)
         if rows.ndim == 1:
             return [tensor.index_select(0, index) for tensor in self._tensors]
         return [tensor.index_select(0, index).unflatten(0, rows.shape) for tensor in self._tensors]
@@ -86,9 +93,9 @@ class IndexFeed:
         self.new_epoch = active & spent
         for member in np.flatnonzero(self.new_epoch).tolist():
             self._rewind(member)
-        columns = np.where(active, self._position, 0)[:, None] + np.arange(sizes[0])
+        starts = np.arange(len(active)) * self._examples.size + np.where(active, self._position, 0)
         self._position += active * sizes[0]
-        return self._take(np.take_along_axis(self._order, columns, axis=1))
+        return self._take(self._order.take(starts[:, None] + np.arange(sizes[0])))
 
 
 class IterableFeed:

@@ -25,12 +25,17 @@ def stream(seed: int, purpose: Purpose) -> np.random.Generator:
     return np.random.default_rng([seed, purpose])
 
 
+def _quick(state: Any) -> Any:
+    """NumPy sets its state from a list in a tenth of the time that it takes over the array that it gave."""
+    return (state[0], state[1].tolist(), *state[2:]) if isinstance(state, tuple) else state
+
+
 @lru_cache(maxsize=16)
 def _first_states(seed: int, purpose: Purpose, devices: tuple[torch.device, ...]) -> tuple[Any, Any, Any]:
     """Cached, since each validation of a run starts from the same states."""
     own = int(stream(seed, purpose).integers(2**31))
     of_torch = [torch.Generator(device).manual_seed(own + index).get_state() for index, device in enumerate(devices)]
-    return of_torch, np.random.RandomState(own).get_state(), random.Random(own).getstate()
+    return of_torch, _quick(np.random.RandomState(own).get_state()), random.Random(own).getstate()
 
 
 class Randomness:
@@ -60,7 +65,7 @@ class Randomness:
             other = generator.get_state()
             generator.set_state(self._torch[index])
             self._torch[index] = other
-        numpy, python = np.random.get_state(), random.getstate()  # noqa: NPY002
+        numpy, python = _quick(np.random.get_state()), random.getstate()  # noqa: NPY002
         np.random.set_state(self._numpy)  # noqa: NPY002
         random.setstate(self._python)
         self._numpy, self._python = numpy, python
