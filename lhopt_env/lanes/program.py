@@ -9,6 +9,8 @@ from lhopt_env.lanes.values import Buffer, Formula, Shape, Value, View, spell, v
 
 # A longer sum is taken in parts, which keeps its rounding error near torch's.
 LONGEST_SUM = 256
+# Vectors of one operand that a product goes over repeatedly.
+LARGEST_PART = 4096
 
 
 class Call(NamedTuple):
@@ -193,13 +195,22 @@ class Program:
             step = rights + [
                 lefts[i] + "".join(f" c{i}_{j} += a{i} * b{j};" for j in range(across)) for i in range(down)
             ]
-        loops = [f"for (long y = 0; y < {rows}; y += {down})", f"for (long x = 0; x < {columns}; x += {across})"]
-        # The smaller operand is the one that is read again and again.
-        loops = loops if rows >= columns else loops[::-1]
+        # The smaller operand is the one that is read again and again, in parts that stay in the second-level cache.
+        sides = [("y", rows, down), ("x", columns, across)]
+        (outer, outer_end, outer_step), (name, end, stride) = sides if rows >= columns else sides[::-1]
+        part = stride * math.ceil(end / math.ceil(end * inner / LARGEST_PART) / stride)
+        loops = [
+            f"for (long part = 0; part < {end}; part += {part})",
+            f"for (long {outer} = 0; {outer} < {outer_end}; {outer} += {outer_step})",
+            f"for (long {name} = part; {name} < {end} && {name} < part + {part}; {name} += {stride})",
+        ]
+        # A matrix times its own transpose: each tile above the diagonal also gives the one below.
+        symmetric = rows == columns and a == b._replace(strides=(b.strides[0], b.strides[2], b.strides[1]))
         lines = [
             f"for (long n = 0; n < {batch}; n++) {' '.join(loops)} {{",
             # The last tile overlaps the one before it.
             f"long i = y < {rows - down} ? y : {rows - down}, j = x < {columns - across} ? x : {columns - across};",
+            f"if (j + {across} <= i) continue;" * symmetric,
             f"__auto_type a = p1 + n * {a.strides[0]} + i * {a.strides[1]};",
             f"__auto_type b = p2 + n * {b.strides[0]} + j * {b.strides[2]};",
             f"__auto_type c = p0 + (n * {rows} + i) * {columns} + j;",
@@ -208,6 +219,8 @@ class Program:
             *step,
             "}",
             *(_write(c, f"c[{i * columns + j}]", f"c{i}_{j}") for i, j in cells),
+            f"c = p0 + (n * {rows} + j) * {columns} + i;" * symmetric,
+            *(_write(c, f"c[{j * columns + i}]", f"c{i}_{j}") for i, j in cells if symmetric),
             "}",
         ]
         self._run([c, a, b], "\n".join(lines))

@@ -34,13 +34,18 @@ def inverse_root(matrices: Tensor) -> Tensor:
     y = matrices.double() if matrices.is_cuda else matrices
     scale = 1.01 * torch.linalg.matrix_norm(y, keepdim=True)
     identity = torch.eye(y.shape[-1], dtype=y.dtype, device=y.device)
-    y, z, lowest = y / scale, identity.expand_as(y), math.sqrt(DAMPING / (1.6 * y.shape[-1]))
+    y, z, lowest = y / scale, identity, math.sqrt(DAMPING / (1.6 * y.shape[-1]))
     while lowest < 0.999:
         # A longer stretch would fold the largest eigenvalues to near zero, and lose their digits.
         stretch = min(1.55, math.sqrt(3 / (1 + lowest + lowest**2)))
         linear, cubic = 1.5 * stretch, 0.5 * stretch**3
-        factor = torch.baddbmm(identity, z, y, beta=linear, alpha=-cubic)
-        y, z, lowest = torch.bmm(y, factor), torch.bmm(factor, z), lowest * (linear - cubic * lowest**2)
+        lowest *= linear - cubic * lowest**2
+        if z is identity:
+            z = factor = torch.add(linear * identity, y, alpha=-cubic)
+        else:
+            factor = torch.baddbmm(identity, z, y, beta=linear, alpha=-cubic)
+            z = torch.bmm(factor, z)
+        y = torch.bmm(y, factor) if lowest < 0.999 else y
     return (z / scale.sqrt()).to(matrices.dtype)
 
 

@@ -67,7 +67,11 @@ def test_layers_match_at_each_width_of_vector(without, monkeypatch):
 def test_threads_share_the_members(monkeypatch):
     monkeypatch.setattr(kernels, "THREADS_FROM", 0)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    check(lambda x: [x @ x.T], [torch.randn(70, 5, 3)])
+    check(lambda x: [x @ x.T], [torch.randn(70, 13, 3)])
+
+
+def test_a_product_too_large_for_the_cache_is_taken_in_parts():
+    check(lambda a, b: [a @ b, b.T @ b], [torch.randn(2, 70, 150), torch.randn(2, 150, 67)], rtol=1e-4, atol=1e-4)
 
 
 def test_a_row_kernel_changes_its_tensors_and_sums_them_at_any_length():
