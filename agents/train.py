@@ -6,7 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Generator, Iterator
-from concurrent.futures import wait
+from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 from stable_baselines3.common.logger import configure
 from tqdm import tqdm
 
-from agents import checkpoint
+from agents import checkpoint, pending
 from agents.checkpoint import Tally
 from agents.episodes import Episodes, play_cohort
 from agents.learner import Learner
@@ -30,7 +30,7 @@ from lhopt_env.runs.launcher import Launcher
 
 CHECKPOINT_SECONDS = 20
 DEFAULT_MINUTES = 10.0
-# Jobs handed out per worker. More keeps all busy while a long cohort is awaited, and makes episodes staler.
+# Jobs handed out per worker. More keeps all busy while the learner is occupied, and makes episodes staler.
 BACKLOG = 3
 # Lost cohorts in a row, per worker, after which the fault is taken to be the task's.
 PATIENCE = 3
@@ -96,6 +96,7 @@ class Training:
             self.learner.policy.optimizer.load_state_dict(state["optimizer"])
         elif settings.start_from:
             self.learner.policy.adopt(Policy.load(settings.start_from).weights)
+        self._batch = pending.load(settings.out, self.tally) if state else []
         self._saved = time.monotonic()
         self._began = self._saved - self.tally.seconds
 
@@ -115,19 +116,25 @@ class Training:
         self.tally.seconds = self._saved - self._began
         with _uninterrupted():
             checkpoint.save(self.settings.out, self.recipe, self.learner, self.tally)
+            pending.save(self.settings.out, self._batch, self.tally)
 
     def _cohorts(self, workers: Workers) -> Generator[Episodes, None, None]:
-        """Played cohorts, in the order they were handed out, so that timing does not change what is learned."""
+        """Played cohorts, as they come, so that no worker waits for a slower one.
+
+        Under a budget of episodes they keep the order they were handed out in, so that a run can be repeated.
+        """
         tally, jobs, lost = self.tally, deque[Any](), 0
         while True:
             while len(jobs) < BACKLOG * workers.count:
                 arguments = (self.recipe, self.settings.device, self.learner.policy.export(), tally.cohorts + len(jobs))
                 jobs.append(workers.submit(play_cohort, *arguments))
-            while self._save_due or not wait([jobs[0]], timeout=1).done:
+            awaited = [jobs[0]] if self.recipe.episodes else list(jobs)
+            while self._save_due or not wait(awaited, 1, FIRST_COMPLETED).done:
                 if self._save_due:
                     self.save()
+            jobs.remove(first := next(job for job in awaited if job.done()))
             try:
-                episodes = jobs.popleft().result()
+                episodes = first.result()
             except WorkerLost as reason:
                 tally.cohorts, tally.lost_cohorts, lost = tally.cohorts + 1, tally.lost_cohorts + 1, lost + 1
                 if lost > PATIENCE * workers.count:
@@ -162,7 +169,7 @@ class Training:
         learner.logger.dump(tally.episodes)
 
     def run(self, workers: Workers) -> None:
-        recipe, tally, batch = self.recipe, self.tally, []
+        recipe, tally, batch = self.recipe, self.tally, self._batch
         cohorts = self._cohorts(workers)
         layout = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
         with tqdm(
@@ -182,7 +189,7 @@ class Training:
                         cohorts = self._cohorts(workers)
                     with _uninterrupted():
                         self._learn(batch)
-                    batch = []
+                        batch.clear()
                 loss = f"loss {np.exp(-tally.gain):.2f}x the uncontrolled run's" if tally.updates else "calibrating"
                 bar.set_postfix_str(f"{tally.episodes:,} episodes, {loss}", refresh=False)
                 bar.update(self.progress - bar.n)
@@ -191,8 +198,8 @@ class Training:
 def train(**flags: Any) -> Tally:
     """Trains as `lhopt train` does. The keywords are the fields of `TrainSettings`."""
     settings, state = resolve(flags)
-    # Fails on an unknown task before anything is written.
-    Launcher(settings.env_settings(settings.device))
+    # Fails on an unknown task before anything is written. A cluster's head need not have the device.
+    Launcher(settings.env_settings("cpu" if settings.ray else settings.device))
     out: Path = settings.out
     out.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:

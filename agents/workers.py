@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -87,6 +88,14 @@ class Workers(Executor):
         self._threads = ThreadPoolExecutor(count)
         self._workers: dict[int, Worker] = {}
         self._lock, self._closed = threading.Lock(), False
+        self._spent = 0.0
+        self._since: dict[int, float] = {}
+
+    @property
+    def busy_seconds(self) -> float:
+        """The time for which workers have had a job, added over them."""
+        with self._lock:
+            return self._spent + sum(time.monotonic() - since for since in self._since.values())
 
     def _call(self, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
         thread = threading.get_ident()
@@ -95,6 +104,7 @@ class Workers(Executor):
                 raise WorkerLost("The workers have been stopped.")
             if thread not in self._workers:
                 self._workers[thread] = self._start()
+            self._since[thread] = time.monotonic()
         try:
             return self._workers[thread].call(function, arguments, self._timeout)
         except WorkerLost:
@@ -102,6 +112,9 @@ class Workers(Executor):
                 if not self._closed:
                     self._workers.pop(thread).stop()
             raise
+        finally:
+            with self._lock:
+                self._spent += time.monotonic() - self._since.pop(thread)
 
     def submit(self, function: Callable[..., Any], /, *arguments: Any) -> Future[Any]:  # type: ignore[override]
         return self._threads.submit(self._call, function, arguments)

@@ -20,6 +20,7 @@ from benchmarks.runs import SCORING_SEEDS
 from benchmarks.suites import SUITES, split_of, suite_of
 from benchmarks.tables import as_markdown
 from lhopt_env import Policy
+from lhopt_env.devices import usable
 from lhopt_env.files import write_atomically
 from lhopt_env.settings import Settings
 from lhopt_env.tasks.suites.sources import cache_folder
@@ -46,9 +47,11 @@ class BenchSettings(Settings):
     wall_clock: bool = True
     """Measure step times, for the speed-up in wall-clock time."""
     workers: int | None = Field(None, ge=1)
-    """Worker processes, each with one thread. By default one per core."""
+    """Worker processes, each with one thread. By default one per core, or one for this machine's GPU."""
     ray: str | None = None
     """Run the workers on Ray: "local" starts one on this machine, and anything else is a cluster's address."""
+    device: str = "cpu"
+    """Where the runs are made. The stored results are a CPU's, so on a GPU the peers are tuned again."""
     stored: bool = True
     """Use the peers' results that come with the package."""
     store: Path | None = None
@@ -64,6 +67,8 @@ def _tasks(settings: BenchSettings) -> list[str]:
     tasks = [task for task in named if settings.split in ("all", split_of(task))]
     if not tasks:
         raise ValueError(f"None of the tasks is in the {settings.split} split. Only the standard suite has both.")
+    if settings.store and settings.device != "cpu":
+        raise ValueError(f"--store is for runs on the CPU, not on {settings.device!r}. They are cached anyway.")
     if settings.store and (own := [task for task in tasks if ":" in task]):
         raise ValueError(f"--store is for built-in tasks, not {own[0]!r}. Its runs are kept in the cache anyway.")
     return tasks
@@ -98,10 +103,11 @@ async def _judge(settings: BenchSettings, runner: Runner, tasks: list[str], meth
     shared = Bench(runner, descriptions, policy, settings.seeds)
     judged = await asyncio.gather(*(judge_task(shared, task, methods, settings.wall_clock) for task in tasks))
     title = ", ".join(tasks) if settings.task else settings.suite or "standard"
+    title += "" if settings.device == "cpu" else f" on {settings.device}"
     return Results(
         title=title if settings.split == "all" else f"{title}, {settings.split} split",
         policy=None if policy is None else {"name": settings.policy, "digest": policy.digest},
-        made_with=made_with(),
+        made_with=made_with(settings.device),
         summary=[summarise(judged, method) for method in methods],
         comparisons=compare(judged),
         tasks=judged,
@@ -116,7 +122,7 @@ def run_benchmark(settings: BenchSettings, pool: Executor) -> Results:
     # Grids widen as results come in, so the total grows and no time remaining can be told.
     layout = "{n_fmt} jobs done of {total_fmt} known so far [{elapsed}]"
     with tqdm(total=0, bar_format=layout, mininterval=1) as progress:
-        runner = Runner(pool, cache_folder() / "runs", SHIPPED if settings.stored else None, progress)
+        runner = Runner(pool, cache_folder() / "runs", SHIPPED if settings.stored else None, progress, settings.device)
         results = asyncio.run(_judge(settings, runner, tasks, methods, policy))
     write_atomically(settings.out / "results.json", results.to_json())
     write_atomically(settings.out / "report.html", render(results).encode())
@@ -127,7 +133,11 @@ def run_benchmark(settings: BenchSettings, pool: Executor) -> Results:
 
 
 def bench(settings: BenchSettings) -> None:
-    with open_workers(settings.workers, settings.ray, tasks=settings.task) as pool:
+    count = settings.workers
+    # A cluster's head need not have the device. Workers that share one would spoil each other's timings.
+    if settings.ray is None and usable(settings.device) != "cpu":
+        count = count or 1
+    with open_workers(count, settings.ray, tasks=settings.task, device=settings.device) as pool:
         results = run_benchmark(settings, pool)
     print(as_markdown(results))
     print(f"\nWrote {settings.out / 'results.json'} and {settings.out / 'report.html'}")

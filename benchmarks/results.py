@@ -110,7 +110,7 @@ class Results:
         return pydantic_core.to_json({"format": FORMAT, **asdict(self)}, inf_nan_mode="null")
 
 
-def made_with() -> dict[str, Any]:
+def made_with(device: str = "cpu") -> dict[str, Any]:
     versions = {"python": platform.python_version()}
     for library in LIBRARIES:
         with suppress(metadata.PackageNotFoundError):
@@ -121,6 +121,8 @@ def made_with() -> dict[str, Any]:
         processor = next(line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
     memory = round(psutil.virtual_memory().total / 2**30)
     hardware = {"processor": processor, "cores": psutil.cpu_count(), "memory_gib": memory, "system": platform.system()}
+    if device != "cpu":
+        hardware["device"] = device
     return {"versions": versions, "hardware": hardware}
 
 

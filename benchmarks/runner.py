@@ -22,7 +22,8 @@ T = TypeVar("T")
 class Runner:
     """The plans of all tasks and methods await their runs here, so that every worker stays busy."""
 
-    def __init__(self, pool: Executor, folder: Path, shipped: Path | None, progress: tqdm) -> None:
+    def __init__(self, pool: Executor, folder: Path, shipped: Path | None, progress: tqdm, device: str = "cpu") -> None:
+        self._device = device
         self._pool, self._folder, self._shipped, self._progress = pool, folder, shipped, progress
         self._started: dict[tuple[str, str], asyncio.Future[Outcome]] = {}
         self._peer_timings: dict[tuple[str, str], asyncio.Future[worker.Timing]] = {}
@@ -56,7 +57,7 @@ class Runner:
         return outcome
 
     async def outcomes(self, run: Run, seeds: Sequence[int], timed: bool = False) -> list[Outcome]:
-        runs = [replace(run, seed=seed) for seed in seeds]
+        runs = [replace(run, seed=seed, device=self._device) for seed in seeds]
         for each in runs:
             if (each.task, each.key) not in self._started:
                 self._started[each.task, each.key] = asyncio.ensure_future(self._make(each, timed))
@@ -64,6 +65,7 @@ class Runner:
 
     async def timing(self, run: Run, seeds: Sequence[int]) -> worker.Timing:
         """Of a whole step. It is measured by this runner, and never cached."""
+        run = replace(run, device=self._device)
         if run.kind in PEERS:
             # A peer's step costs the same at any setting, and all through a run.
             if (run.task, run.kind) not in self._peer_timings:

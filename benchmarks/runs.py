@@ -19,6 +19,7 @@ class Run:
         settings: JSON values.
         budget: A multiple of the task's steps.
         policy: Steers an "lhopt" run. `settings` must identify it, since it is no part of the key.
+        device: Where it runs. Its kind is part of the key, since devices round and draw random numbers differently.
     """
 
     task: str
@@ -27,11 +28,13 @@ class Run:
     seed: int = 0
     budget: float = 1.0
     policy: Any = None
+    device: str = "cpu"
 
     @property
     def key(self) -> str:
         settings = " ".join(f"{name}={json.dumps(value)}" for name, value in sorted(self.settings.items()))
-        return f"{self.kind} {settings} budget={self.budget:g} seed={self.seed}"
+        key, kind = f"{self.kind} {settings} budget={self.budget:g} seed={self.seed}", self.device.partition(":")[0]
+        return key if kind == "cpu" else f"{key} device={kind}"
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from agents.rollout import play
 from benchmarks.runs import Outcome, Run
 from benchmarks.training import curve, finite_or_none, rounded
 from lhopt_env import InvalidGradientError, LHOpt
+from lhopt_env.devices import synchronize
 from lhopt_env.optim.prefixes import parse_action
 from lhopt_env.optim.settings import PolicySettings
 from lhopt_env.tasks.job import Job
@@ -112,7 +113,7 @@ def train_lhopt(task: Task, run: Run) -> tuple[Outcome, float]:
     settings = run.settings
     if "weight_scale" in settings:
         task = in_unit(task, settings["weight_scale"])
-    job = Job(replace(task, fault_rate=settings.get("fault_rate", task.fault_rate)), run.seed)
+    job = Job(replace(task, fault_rate=settings.get("fault_rate", task.fault_rate)), run.seed, run.device)
     keywords = {name: settings[name] for name in ("lr", "update_cost", "accumulation") if name in settings}
     optimizer = LHOpt(job.model, task.steps, policy=run.policy, **settings.get("unsteered", {}), **keywords)
     losses, diverged, start = [], False, time.perf_counter()
@@ -126,6 +127,7 @@ def train_lhopt(task: Task, run: Run) -> tuple[Outcome, float]:
             except InvalidGradientError:
                 diverged = True
             optimizer.zero_grad()
+    synchronize(job.device)
     seconds = (time.perf_counter() - start) / len(losses)
     decisions = [
         _decision(made["progress"], made["hyperparameters"], moves=[rounded(move) for move in made["moves"]])
@@ -139,7 +141,7 @@ def train_lhopt(task: Task, run: Run) -> tuple[Outcome, float]:
 def play_agent(task: Task, run: Run) -> tuple[Outcome, float]:
     """The outcome, and the seconds that a step took."""
     start = time.perf_counter()
-    episode = play(task, run.settings["agent"], run.seed)
+    episode = play(task, run.settings["agent"], run.seed, device=run.device)
     seconds = (time.perf_counter() - start) / episode.infos[-1]["steps"]
     points = [[rounded(info["steps"] / task.steps), rounded(info["loss"])] for info in episode.infos]
     # An info reports the window that has just ended, whose values were decided at the end of the one before.

@@ -8,6 +8,7 @@ import numpy as np
 
 from benchmarks.peers import PEERS
 from benchmarks.runs import Outcome, Run
+from lhopt_env.devices import synchronize
 from lhopt_env.tasks.job import Job, compute_loss
 from lhopt_env.tasks.task import Task
 
@@ -34,7 +35,7 @@ def finite_or_none(loss: float) -> float | None:
 
 def train_peer(task: Task, run: Run) -> Outcome:
     """A batch whose gradient is not finite is dropped, as LHOpt drops it. Too many in a row are divergence."""
-    job, steps = Job(task, run.seed), max(1, round(task.steps * run.budget))
+    job, steps = Job(task, run.seed, run.device), max(1, round(task.steps * run.budget))
     peer = PEERS[run.kind](job.model, steps, run.settings)
     buffers = list(job.model.buffers()) if task.fault_rate else []
     losses, invalid = [], 0
@@ -56,12 +57,13 @@ def train_peer(task: Task, run: Run) -> Outcome:
 
 def time_peer(task: Task, run: Run, seconds: float) -> float:
     """The mean time of a whole step, over the start of the run. The first steps allocate, and are left out."""
-    job = Job(task, run.seed)
+    job = Job(task, run.seed, run.device)
     peer = PEERS[run.kind](job.model, task.steps, run.settings)
     ends: list[float] = []
     with job.randomness:
         while len(ends) < 8 or ends[-1] - ends[2] < seconds:
             job.loss(job.next_batch()).backward()
             peer.step(len(ends) % task.steps)
+            synchronize(job.device)
             ends.append(time.perf_counter())
     return (ends[-1] - ends[2]) / (len(ends) - 3)

@@ -56,8 +56,9 @@ def _steer(run: Run) -> tuple[Outcome, float]:
     return (train_lhopt if run.kind == "lhopt" else play_agent)(load_task(run.task), run)
 
 
-def _adamw_seconds(name: str) -> float:
-    return time_peer(load_task(name), Run(name, "adamw", RECIPES["adamw"] | {"lr": 1e-4}), TIMING_SECONDS)
+def _adamw_seconds(beside: Run) -> float:
+    run = Run(beside.task, "adamw", RECIPES["adamw"] | {"lr": 1e-4}, device=beside.device)
+    return time_peer(load_task(run.task), run, TIMING_SECONDS)
 
 
 def execute(run: Run, timed: bool) -> tuple[Outcome, Timing | None]:
@@ -66,9 +67,9 @@ def execute(run: Run, timed: bool) -> tuple[Outcome, Timing | None]:
         return train_peer(load_task(run.task), run), None
     if not timed:
         return _steer(run)[0], None
-    before = _adamw_seconds(run.task)
+    before = _adamw_seconds(run)
     outcome, seconds = _steer(run)
-    return outcome, Timing(seconds, (before + _adamw_seconds(run.task)) / 2)
+    return outcome, Timing(seconds, (before + _adamw_seconds(run)) / 2)
 
 
 def time_step(run: Run) -> Timing:
@@ -76,8 +77,8 @@ def time_step(run: Run) -> Timing:
         timing = execute(run, timed=True)[1]
         assert timing is not None
         return timing
-    before = _adamw_seconds(run.task)
+    before = _adamw_seconds(run)
     if run.kind == "adamw":
         return Timing(before, before)
     seconds = time_peer(load_task(run.task), run, 2 * TIMING_SECONDS)
-    return Timing(seconds, (before + _adamw_seconds(run.task)) / 2)
+    return Timing(seconds, (before + _adamw_seconds(run)) / 2)

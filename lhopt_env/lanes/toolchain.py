@@ -22,8 +22,11 @@ class Unsupported(Exception):
     """A function cannot be compiled, and has to run in torch. The message says why."""
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lhopt-env" / "kernels"
+def kernel_folder() -> Path:
+    # `LHOpt` imports this module, and should not have to load the tasks.
+    from lhopt_env.tasks.suites.sources import cache_folder
+
+    return cache_folder() / "kernels"
 
 
 class Toolchain:
@@ -53,13 +56,13 @@ class Toolchain:
         source = self._prelude + source
         name = hashlib.sha256(repr((self._command, self._macros, source)).encode()).hexdigest()[:32] + ".so"
         with contextlib.suppress(OSError, RuntimeError):
-            return ctypes.CDLL(str(cache_folder() / name))
+            return ctypes.CDLL(str(kernel_folder() / name))
         with tempfile.TemporaryDirectory() as folder:
             built = Path(folder) / name
             self._run("-shared", "-fPIC", "-o", str(built), "-lm", source=source)
             # Without a folder to keep it in, each process builds its own.
             with contextlib.suppress(OSError, RuntimeError):
-                write_atomically(cache_folder() / name, built.read_bytes())
+                write_atomically(kernel_folder() / name, built.read_bytes())
             try:
                 return ctypes.CDLL(str(built))
             except OSError as error:

@@ -18,7 +18,7 @@ from agents.learner import Learner
 from agents.network import inputs
 from agents.recipe import RECIPES, Recipe
 from agents.rollout import play
-from agents.train import resolve, train
+from agents.train import Training, resolve, train
 from lhopt_env import Policy
 from lhopt_env.cli import main
 from lhopt_env.tasks.registry import find_task
@@ -100,6 +100,39 @@ def test_a_lost_worker_is_replaced(mine, tiny, trouble):
     (mine / "trouble").touch()
     tally = train(out="run", episodes=64, timeout=25, **tiny | {"task": [f"mine.py:{trouble}"]})
     assert (tally.episodes, tally.lost_cohorts) == (64, 1)
+
+
+def test_a_slow_cohort_holds_nobody_up(mine, tiny, monkeypatch):
+    def submit(self, function, *arguments):
+        job = workers.Future()
+        # The first cohort never ends.
+        if arguments[-1] > 0:
+            job.set_result(function(*arguments))
+        return job
+
+    monkeypatch.setattr(workers.Workers, "submit", submit)
+    monkeypatch.setattr(Training, "progress", property(lambda self: min(1, self.tally.cohorts / 8)))
+    assert train(out="run", **tiny).episodes == 8 * 16
+
+
+def test_cohorts_that_await_an_update_outlive_the_run(mine, tiny, in_process, monkeypatch):
+    batches, save = [], Training.save
+
+    def save_and_die(self):
+        save(self)
+        if self.tally.cohorts == 2:
+            raise SystemExit
+
+    monkeypatch.setattr(Training, "_learn", lambda self, batch: batches.append(list(batch)))
+    train(out="whole", episodes=3 * 16, **tiny)
+    monkeypatch.setattr(Training, "save", save_and_die)
+    monkeypatch.setattr(Training, "_save_due", property(lambda self: self.tally.cohorts == 2))
+    with pytest.raises(SystemExit):
+        train(out="run", episodes=3 * 16, **tiny)
+    monkeypatch.setattr(Training, "_save_due", False)
+    train(out="run", resume=True, workers=1)
+    np.testing.assert_equal(*batches)
+    assert not (mine / "run/pending.npz").exists()
 
 
 def test_an_error_in_a_users_task_keeps_its_traceback_and_leaves_no_run(mine):

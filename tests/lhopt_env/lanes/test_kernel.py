@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from lhopt_env.lanes import kernel as kernels
 from lhopt_env.lanes.kernel import Kernel, Refused
 from lhopt_env.lanes.rows import RowKernel
-from lhopt_env.lanes.toolchain import Toolchain, Unsupported, cache_folder, toolchain
+from lhopt_env.lanes.toolchain import Toolchain, Unsupported, kernel_folder, toolchain
 
 pytestmark = pytest.mark.skipif(toolchain() is None, reason="needs a C compiler")
 # More than one block of any width, and a last block that is not full.
@@ -103,11 +103,11 @@ def test_what_floats_in_lanes_cannot_do_is_left_to_torch(function):
 
 
 def test_a_library_is_built_once_and_again_if_its_file_is_damaged(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("LHOPT_CACHE", str(tmp_path))
     tools, source, run, builds = toolchain(), "int answer(void) { return 42; }", subprocess.run, []
     monkeypatch.setattr(subprocess, "run", lambda *arguments, **options: builds.append(1) or run(*arguments, **options))
     assert tools.build(source).answer() == 42
-    (kept,) = cache_folder().iterdir()
+    (kept,) = kernel_folder().iterdir()
     kept.write_bytes(b"damaged")
     assert [tools.build(source).answer() for _ in range(2)] == [42, 42]
     assert len(builds) == 2
