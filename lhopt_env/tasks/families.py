@@ -3,84 +3,19 @@
 Shapes come from short lists, so that a population reuses its captured graphs. All else is drawn freely.
 """
 
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lhopt_env.tasks import models, synthetic
-from lhopt_env.tasks.examples import Examples, held_out
-from lhopt_env.tasks.job import Job
+from lhopt_env.tasks.drawing import VALIDATION, Blueprint, by_name, draw_task, log_uniform, noise, pick, pretrain
+from lhopt_env.tasks.examples import Examples
 from lhopt_env.tasks.synthetic import CLASSES, LETTERS
 from lhopt_env.tasks.task import Task
-
-Family = Callable[[np.random.Generator], Task]
-T = TypeVar("T")
-VALIDATION = 1024
-
-
-@dataclass(frozen=True)
-class Blueprint:
-    """Builds a model. Blueprints that differ only in the starting weights are equal, and share captured graphs."""
-
-    build: Callable[..., nn.Module]
-    arguments: tuple[Any, ...]
-    scale: float = field(default=1.0, compare=False)
-    weights: dict[str, Tensor] | None = field(default=None, compare=False)
-
-    def __call__(self) -> nn.Module:
-        model = self.build(*self.arguments)
-        with torch.no_grad():
-            for parameter in model.parameters():
-                if parameter.ndim > 1:
-                    parameter.mul_(self.scale)
-        if self.weights is not None:
-            model.load_state_dict(self.weights, strict=False)
-        return model
-
-
-def _pick(rng: np.random.Generator, choices: Sequence[T]) -> T:
-    return choices[int(rng.integers(len(choices)))]
-
-
-def _log_uniform(rng: np.random.Generator, low: float, high: float) -> float:
-    return math.exp(rng.uniform(math.log(low), math.log(high)))
-
-
-def _task(
-    rng: np.random.Generator,
-    name: str,
-    model: Blueprint,
-    loss: Callable[[Any, Any], Tensor],
-    tensors: tuple[Tensor, ...],
-    batch_size: int,
-    most_steps: int,
-    validation: int = VALIDATION,
-) -> Task:
-    steps = int(_log_uniform(rng, 150, most_steps))
-    available = len(tensors[0]) - validation
-    # One task in six makes many passes over little data, and can overfit.
-    epochs = _log_uniform(rng, 8, 60) if rng.random() < 1 / 6 else 0.1
-    examples = int(np.clip(steps * batch_size / epochs, 4 * batch_size, available))
-    return Task(
-        replace(model, scale=_log_uniform(rng, 0.4, 2) if rng.random() < 0.4 else 1.0),
-        loss,
-        Examples(tuple(tensor[validation : validation + examples] for tensor in tensors), batch_size),
-        held_out(*(tensor[:validation] for tensor in tensors)),
-        steps=steps,
-        name=name,
-        lr=_log_uniform(rng, 5e-6, 1.0) if rng.random() < 0.5 else None,
-    )
-
-
-def _noise(rng: np.random.Generator, like: Tensor, low: float, high: float) -> Tensor:
-    return torch.from_numpy(rng.standard_normal(like.shape, dtype=np.float32)) * _log_uniform(rng, low, high)
-
 
 _MLPS: tuple[Any, ...] = (
     ((16, 24, CLASSES), nn.ReLU, None, 16),
@@ -95,51 +30,51 @@ _MLPS: tuple[Any, ...] = (
 
 def classification(rng: np.random.Generator) -> Task:
     """MLPs that learn a random teacher's noisy labels."""
-    *arguments, batch_size = _pick(rng, _MLPS)
+    *arguments, batch_size = pick(rng, _MLPS)
     inputs, targets, _ = synthetic.table(int(rng.integers(synthetic.VARIANTS)), arguments[0][0])
-    labels = (targets + _noise(rng, targets, 0.05, 0.8)).argmax(1)
+    labels = (targets + noise(rng, targets, 0.05, 0.8)).argmax(1)
     model = Blueprint(models.mlp, tuple(arguments))
-    return _task(rng, "classification", model, models.classification_loss, (inputs, labels), batch_size, 1500)
+    return draw_task(rng, "classification", model, models.classification_loss, (inputs, labels), batch_size, 1500)
 
 
 def regression(rng: np.random.Generator) -> Task:
     """MLPs that learn a random teacher's noisy values."""
-    *arguments, batch_size = _pick(rng, _MLPS[:4])
+    *arguments, batch_size = pick(rng, _MLPS[:4])
     inputs, targets, _ = synthetic.table(int(rng.integers(synthetic.VARIANTS)), arguments[0][0])
-    data = (inputs, targets + _noise(rng, targets, 0.03, 0.7))
-    return _task(
+    data = (inputs, targets + noise(rng, targets, 0.03, 0.7))
+    return draw_task(
         rng, "regression", Blueprint(models.mlp, tuple(arguments)), models.regression_loss, data, batch_size, 1500
     )
 
 
 def autoencoder(rng: np.random.Generator) -> Task:
     """Autoencoders of patches of photographs."""
-    widths, activation, batch_size = _pick(
+    widths, activation, batch_size = pick(
         rng, (((64, 24, 8, 24, 64), nn.ReLU, 32), ((64, 32, 16, 32, 64), nn.Tanh, 64))
     )
     images = synthetic.patches(int(rng.integers(synthetic.VARIANTS)))[0][:, 1].flatten(1)
     model = Blueprint(models.mlp, (widths, activation))
-    return _task(rng, "autoencoder", model, models.regression_loss, (images,), batch_size, 800)
+    return draw_task(rng, "autoencoder", model, models.regression_loss, (images,), batch_size, 800)
 
 
 def convolution(rng: np.random.Generator) -> Task:
     """Convolutional nets, with and without batch norm, that place a patch in its photograph."""
     shapes = (((3, 8, 16), False, 32), ((3, 8, 16), True, 32), ((3, 8, 16, 24), True, 16))
-    channels, batch_norm, batch_size = _pick(rng, shapes)
+    channels, batch_norm, batch_size = pick(rng, shapes)
     model = Blueprint(models.convnet, (channels, 8, CLASSES, batch_norm))
     data = synthetic.patches(int(rng.integers(synthetic.VARIANTS)))
-    return _task(rng, "convolution", model, models.classification_loss, data, batch_size, 700)
+    return draw_task(rng, "convolution", model, models.classification_loss, data, batch_size, 700)
 
 
 def _language(rng: np.random.Generator, name: str, model: Blueprint, length: int, batch_size: int) -> Task:
     windows = synthetic.text(int(rng.integers(synthetic.VARIANTS))).unfold(0, length + 1, length)
-    return _task(rng, name, model, models.next_token_loss, (windows,), batch_size, 700, 3 * VALIDATION // length)
+    return draw_task(rng, name, model, models.next_token_loss, (windows,), batch_size, 700, 3 * VALIDATION // length)
 
 
 def recurrent(rng: np.random.Generator) -> Task:
     """GRU and LSTM language models on an invented language."""
     shapes = ((12, 24, nn.GRU, 8, 16), (16, 16, nn.GRU, 6, 8), (12, 20, nn.LSTM, 8, 16))
-    embedding, width, cell, length, batch_size = _pick(rng, shapes)
+    embedding, width, cell, length, batch_size = pick(rng, shapes)
     return _language(
         rng, "recurrent", Blueprint(models.RecurrentLM, (LETTERS, embedding, width, cell)), length, batch_size
     )
@@ -148,17 +83,17 @@ def recurrent(rng: np.random.Generator) -> Task:
 def transformer(rng: np.random.Generator) -> Task:
     """Pre-norm, post-norm and tied transformer language models on an invented language."""
     shapes = ((16, 1, True, False, 16), (16, 2, True, True, 8), (16, 2, False, False, 8), (24, 1, True, True, 16))
-    width, depth, pre_norm, tied, batch_size = _pick(rng, shapes)
+    width, depth, pre_norm, tied, batch_size = pick(rng, shapes)
     model = Blueprint(models.TransformerLM, (LETTERS, 8, width, depth, 2, 2, pre_norm, tied))
     return _language(rng, "transformer", model, 8, batch_size)
 
 
 def quadratic(rng: np.random.Generator) -> Task:
     """Noisy quadratics, which have no matrix."""
-    centres = _noise(rng, torch.empty(8192, 64), 0.03, 1)
+    centres = noise(rng, torch.empty(8192, 64), 0.03, 1)
     curvature = torch.arange(1, 65) ** -float(rng.uniform(0, 1.5))
     model = Blueprint(_flat_quadratic, (64,), weights={"curvature": curvature})
-    return _task(rng, "quadratic", model, models.own_loss, (centres,), 8, 1500)
+    return draw_task(rng, "quadratic", model, models.own_loss, (centres,), 8, 1500)
 
 
 def _flat_quadratic(size: int) -> nn.Module:
@@ -168,33 +103,23 @@ def _flat_quadratic(size: int) -> nn.Module:
 @cache
 def _pretrained(model: Blueprint, variant: int) -> dict[str, Tensor]:
     inputs, targets, _ = synthetic.table(variant, model.arguments[0][0])
-    job = Job(Task(model, models.regression_loss, Examples((inputs, targets), 128), steps=600), seed=variant)
-    optimizer = torch.optim.AdamW(job.model.parameters(), weight_decay=0.1)
-    with torch.enable_grad():
-        for step in range(job.task.steps):
-            optimizer.param_groups[0]["lr"] = 0.02 * min(step / 20, 1 - step / job.task.steps)
-            optimizer.zero_grad()
-            job.loss(job.next_batch()).backward()
-            optimizer.step()
-    return job.model.state_dict()
+    return pretrain(Task(model, models.regression_loss, Examples((inputs, targets), 128), steps=600), variant, 0.02)
 
 
 def fine_tuning(rng: np.random.Generator) -> Task:
     """Pretrained MLPs that adapt to a related problem, from little data."""
-    model = Blueprint(models.mlp, _pick(rng, (_MLPS[1], _MLPS[3]))[:3])
+    model = Blueprint(models.mlp, pick(rng, (_MLPS[1], _MLPS[3]))[:3])
     variant = int(rng.integers(synthetic.VARIANTS))
     inputs, known, new = synthetic.table(variant, 32)
     weights = _pretrained(model, variant)
     if rng.random() < 0.5:
         head = list(weights)[-2:]
         weights = {name: tensor for name, tensor in weights.items() if name not in head}
-    labels = (known + new * rng.uniform(0.1, 0.7) + _noise(rng, new, 0.05, 0.4)).argmax(1)
-    rows = VALIDATION + int(_log_uniform(rng, 400, 4000))
+    labels = (known + new * rng.uniform(0.1, 0.7) + noise(rng, new, 0.05, 0.4)).argmax(1)
+    rows = VALIDATION + int(log_uniform(rng, 400, 4000))
     data = (inputs[:rows], labels[:rows])
-    return _task(rng, "fine-tuning", replace(model, weights=weights), models.classification_loss, data, 16, 500)
+    return draw_task(rng, "fine-tuning", replace(model, weights=weights), models.classification_loss, data, 16, 500)
 
 
-FAMILIES: dict[str, Family] = {
-    f"family-{family.__name__.replace('_', '-')}": family
-    for family in (classification, regression, autoencoder, convolution, recurrent, transformer, quadratic, fine_tuning)
-}
+# The default tasks of `LHOpt-v0`. Adding one would change what a seed draws.
+FAMILIES = by_name(classification, regression, autoencoder, convolution, recurrent, transformer, quadratic, fine_tuning)

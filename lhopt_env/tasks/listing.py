@@ -3,8 +3,7 @@
 from tabulate import tabulate
 
 from lhopt_env.settings import Settings
-from lhopt_env.tasks.families import FAMILIES
-from lhopt_env.tasks.registry import TASKS
+from lhopt_env.tasks.registry import ALL_FAMILIES, TASKS
 
 
 class ListSettings(Settings):
@@ -12,5 +11,5 @@ class ListSettings(Settings):
 
 
 def list_tasks(settings: ListSettings) -> None:
-    rows = [(name, (builder.__doc__ or "").partition("\n")[0]) for name, builder in (TASKS | FAMILIES).items()]
+    rows = [(name, (builder.__doc__ or "").partition("\n")[0]) for name, builder in (TASKS | ALL_FAMILIES).items()]
     print(tabulate(rows, ("Task", "What it is")))

@@ -40,6 +40,21 @@ def convnet(channels: Sequence[int], side: int, outputs: int, batch_norm: bool =
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(channels[-1] * side**2, outputs))
 
 
+class _Skip(nn.Sequential):
+    def forward(self, x: Tensor) -> Tensor:
+        return x + super().forward(x)
+
+
+def residual_convnet(width: int, outputs: int) -> nn.Module:
+    """A stem that halves the side, a residual branch, a widening layer, and a head on the mean over positions."""
+
+    def layer(fan_in: int, fan_out: int, stride: int) -> list[nn.Module]:
+        return [nn.Conv2d(fan_in, fan_out, 3, stride, padding=1, bias=False), nn.BatchNorm2d(fan_out), nn.ReLU()]
+
+    body = [*layer(1, width, 2), _Skip(*layer(width, width, 1)), *layer(width, 2 * width, 2)]
+    return nn.Sequential(*body, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(2 * width, outputs))
+
+
 class RecurrentLM(nn.Module):
     """`[examples, length]` token ids to `[examples, length, vocabulary]` logits."""
 

@@ -9,12 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from lhopt_env.names import unknown
-from lhopt_env.tasks.families import FAMILIES, Family
+from lhopt_env.tasks.drawing import Family
+from lhopt_env.tasks.families import FAMILIES
+from lhopt_env.tasks.harder import HARDER_FAMILIES
 from lhopt_env.tasks.named import NAMED_TASKS
 from lhopt_env.tasks.suites import SUITE_TASKS
 from lhopt_env.tasks.task import Task
 
 TASKS: dict[str, Callable[[], Task]] = NAMED_TASKS | SUITE_TASKS
+ALL_FAMILIES = FAMILIES | HARDER_FAMILIES
 
 
 @cache
@@ -45,10 +48,10 @@ def find_task(name: str) -> Task:
         return _from_file(name)
     if name.endswith(".py"):
         raise ValueError(f"Say which task in {name} is meant, as in {name}:my_task.")
-    if name in FAMILIES:
+    if name in ALL_FAMILIES:
         raise ValueError(f"{name!r} is a family of tasks, and one task is needed here. `lhopt tasks` lists them.")
     if name not in TASKS:
-        raise unknown("task", name, (*TASKS, *FAMILIES))
+        raise unknown("task", name, (*TASKS, *ALL_FAMILIES))
     return TASKS[name]()
 
 
@@ -57,7 +60,7 @@ def task_source(wanted: Any) -> Task | Family:
     if isinstance(wanted, Task):
         return wanted
     if isinstance(wanted, str):
-        return FAMILIES.get(wanted) or find_task(wanted)
+        return ALL_FAMILIES.get(wanted) or find_task(wanted)
     if wanted is not None and not (isinstance(wanted, list | tuple) and wanted):
         raise ValueError(f"The setting 'task' must be a Task, a name or a list of those, not {wanted!r:.80}.")
     sources = [task_source(entry) for entry in wanted or FAMILIES]

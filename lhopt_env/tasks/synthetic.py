@@ -1,9 +1,12 @@
-"""Data for the random families: generated problems, and patches of scikit-learn's two sample photographs.
+"""Data for the random families: generated problems, scikit-learn's two sample photographs, and Python's own source.
 
-No named task or benchmark uses any of it. Each function returns `ROWS` examples, and is cached by its `variant`.
+No named task or benchmark uses any of it. Each function is cached by its `variant`.
 """
 
+import inspect
+from collections import Counter
 from functools import cache
+from importlib import import_module
 
 import numpy as np
 import torch
@@ -13,6 +16,14 @@ ROWS = 32768
 VARIANTS = 4
 CLASSES = 8
 LETTERS = 24
+SIDE = 10
+SYMBOLS = 48
+_SOURCES = (
+    ("argparse", "optparse", "configparser", "logging", "difflib", "doctest", "inspect"),
+    ("_pydecimal", "statistics", "fractions", "random", "ipaddress", "calendar"),
+    ("tarfile", "zipfile", "_pyio", "shutil", "mailbox", "pickle"),
+    ("http.client", "http.cookiejar", "urllib.request", "imaplib", "smtplib", "ftplib", "subprocess"),
+)
 
 
 def _tensor(array: np.ndarray) -> Tensor:
@@ -81,3 +92,34 @@ def text(variant: int) -> Tensor:
         word = followers[word][choice] if choice < 3 else free
         letters += words[word]
     return torch.tensor(letters)
+
+
+@cache
+def glyphs(variant: int) -> tuple[Tensor, Tensor]:
+    """`[ROWS, 1, SIDE, SIDE]` shaky drawings of invented letters, and their classes. Later variants shake more."""
+    rng = np.random.default_rng([4, variant])
+    styles = 6
+    # Letters share their strokes, so that some are hard to tell apart.
+    strokes = rng.uniform(1, SIDE - 2, size=(24, 2, 2))[rng.integers(24, size=(CLASSES, styles, 3))]
+    labels = rng.integers(CLASSES, size=ROWS)
+    ends = strokes[labels, np.minimum(rng.geometric(0.4, ROWS), styles) - 1] + rng.normal(0, 0.5, (ROWS, 1, 1, 2))
+    ends = _tensor(ends + rng.normal(0, (0.3, 0.5, 0.7, 0.9)[variant], ends.shape))
+    pixels = torch.cartesian_prod(torch.arange(SIDE), torch.arange(SIDE))
+    offsets, along = pixels - ends[:, :, :1], ends[:, :, 1:] - ends[:, :, :1]
+    reach = ((offsets * along).sum(3, keepdim=True) / along.square().sum(3, keepdim=True)).clamp(0, 1)
+    distances = (offsets - reach * along).square().sum(3).amin(1)
+    images = (-distances / _tensor(rng.uniform(0.4, 1.2, (ROWS, 1)))).exp() * _tensor(rng.uniform(0.5, 1, (ROWS, 1)))
+    return (images + _tensor(rng.normal(0, 0.03, images.shape))).view(ROWS, 1, SIDE, SIDE), _tensor(labels)
+
+
+@cache
+def _source(variant: int) -> str:
+    return " ".join(" ".join(inspect.getsource(import_module(name)) for name in _SOURCES[variant]).lower().split())
+
+
+@cache
+def code(variant: int, length: int) -> Tensor:
+    """`[rows, length + 1]` passages from modules of the standard library, which differ between Python's versions."""
+    ids = {letter: index + 1 for index, (letter, _) in enumerate(Counter(_source(0)).most_common(SYMBOLS - 1))}
+    rows = torch.tensor([ids.get(letter, 0) for letter in _source(variant)]).unfold(0, length + 1, length)
+    return rows[np.random.default_rng([5, variant]).permutation(len(rows))]

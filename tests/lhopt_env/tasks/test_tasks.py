@@ -5,10 +5,10 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from lhopt_env.tasks.examples import as_examples
-from lhopt_env.tasks.families import FAMILIES
 from lhopt_env.tasks.feeds import make_feed
 from lhopt_env.tasks.job import Job
 from lhopt_env.tasks.named import NAMED_TASKS
+from lhopt_env.tasks.registry import ALL_FAMILIES
 
 
 @pytest.mark.parametrize("name", NAMED_TASKS)
@@ -18,10 +18,10 @@ def test_a_named_task_learns(name):
     assert env.step(env.unwrapped.neutral_action)[1] > 0.05
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", ALL_FAMILIES)
 def test_a_family_varies_and_follows_its_seed(name):
     def draw(seed):
-        task = FAMILIES[name](np.random.default_rng(seed))
+        task = ALL_FAMILIES[name](np.random.default_rng(seed))
         return task.steps, task.lr, Job(task, 0).validate()
 
     drawn = [draw(seed) for seed in range(4)]
