@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lhopt_env.optim.inspection import Inspection
+from lhopt_env.optim.inspection import FRESH_HEADROOM, Inspection
 from lhopt_env.optim.ledger import Ledger
 from lhopt_env.optim.prefixes import PREFIXES, Action, parse_action
 from lhopt_env.optim.settings import OptimSettings
@@ -33,18 +33,18 @@ class Hyperparameters:
         self._inside = [None if a.prefix.name == "dropout" else membership(slots, a.scope) for a in self.actions]
         self._kept_decay = np.array([slot.weight_decay is not None for slot in slots])
         each = (len(slots),)
-        self.book = Ledger(members, log=(len(self.actions),), lr=(), decay=(), rates=each, decays=each, ceilings=each)
+        self.book = Ledger(
+            members, log=(len(self.actions),), lr=(), decay=(), rates=each, decays=each, ceilings=each, trained=each
+        )
         self.values: dict[str, np.ndarray] = {}
 
     def start(self, rows: np.ndarray, found: Inspection, slots: slice = slice(None)) -> None:
         """Sets the starting values of some members, or of slots that were added to a run under way."""
         settings, book = self._settings, self.book
+        given = settings.lr or next((slot.lr for slot in self._slots if slot.lr), None)
+        ceiling = found.ceiling[rows] * settings.protect_pretrained
         if slots == slice(None):
-            given = settings.lr or next((slot.lr for slot in self._slots if slot.lr), None)
-            book.lr[rows] = given or STARTING_RATE * found.unit[rows]
-            if settings.protect_pretrained and not given:
-                lowest = found.ceiling[rows].min(1)
-                book.lr[rows] = np.where(lowest > 0, np.minimum(book.lr[rows], lowest), book.lr[rows])
+            book.lr[rows] = given or np.minimum(STARTING_RATE * found.unit[rows], np.where(ceiling, ceiling, np.inf))
             relative = settings.relative_decay / found.unit[rows]
             book.decay[rows] = relative if settings.weight_decay is None else settings.weight_decay
         for index, slot in list(enumerate(self._slots))[slots]:
@@ -52,14 +52,17 @@ class Hyperparameters:
             if settings.balance_embeddings and slot.role == "embedding" and slot.lr is None:
                 rms = np.sqrt(found.ww[rows, index] / max(1, slot.size))
                 # A pretrained table has had its steps.
-                fresh = found.ceiling[rows, index] == 0
+                fresh = found.ceiling[rows] == 0
                 book.rates[rows, index] *= np.where(fresh, np.sqrt(rms / found.unit[rows]).clip(0.3, 10), 1)
             decays = settings.weight_decay is not None or slot.role != "vector"
             book.decays[rows, index] = book.decay[rows] * decays if slot.weight_decay is None else slot.weight_decay
-            if settings.protect_pretrained:
-                ceiling = found.ceiling[rows, index]
-                # A starting rate that the user chose is not overruled.
-                book.ceilings[rows, index] = np.maximum(ceiling, book.rates[rows, index]) * (ceiling > 0)
+            multiple, new = np.where(ceiling, found.multiple[rows, index], 1), found.fresh[rows, index]
+            if not given:
+                book.rates[rows, index] *= multiple
+            # A starting rate that the user chose is not overruled.
+            highest = np.maximum(ceiling * multiple * np.where(new, FRESH_HEADROOM, 1), book.rates[rows, index])
+            book.ceilings[rows, index] = highest * (ceiling > 0)
+            book.trained[rows, index] = (ceiling > 0) & ~new
         self.refresh()
 
     def _start_of(self, prefix: str) -> np.ndarray:
@@ -110,6 +113,8 @@ class Hyperparameters:
             if inside is not None:
                 logs[action.prefix.name] += book.log[:, index, None] * inside
         logs["weight-decay"] *= ~self._kept_decay
+        # Decay would wear away what a pretrained matrix knows.
+        logs["weight-decay"] = np.where(book.trained, np.minimum(logs["weight-decay"], 0), logs["weight-decay"])
         own = {"lr": book.rates, "weight-decay": book.decays}
         for prefix, log in logs.items():
             start = own[prefix] if prefix in own else self._start_of(prefix)[:, None]

@@ -12,8 +12,12 @@ from lhopt_env.optim.slots import Slot
 TRAINED_STRUCTURE = 1.2
 # The ceiling on a pretrained model's rate is this times RMS(w) / sqrt(width). More learns faster, and forgets more.
 CEILING = 0.08
-# A new head or adapter on a pretrained model has nothing to forget, but can still drown what lies below it.
-FRESH_HEADROOM = 16
+# A matrix this close to 1, or all zero, has not been trained at all.
+FRESH_STRUCTURE = 1.03
+# Multiples of that ceiling at which a role starts: where it is trained, and where it is fresh. A rare word's row takes
+# full steps on few examples. A new head or adapter has nothing to forget, but can still drown what lies below it.
+_STARTS = {"hidden": (1, 8), "embedding": (0.25, 1), "head": (0.25, 32), "vector": (1, 1)}
+FRESH_HEADROOM = 4
 
 
 class Inspection(NamedTuple):
@@ -24,7 +28,11 @@ class Inspection(NamedTuple):
     structure: np.ndarray
     """`[members]`: the typical structure of a hidden matrix."""
     ceiling: np.ndarray
-    """`[members, slots]`: the highest rate that is safe for a pretrained model; zero where there is none."""
+    """`[members]`: the highest rate that is safe for a pretrained matrix; zero if the model is not pretrained."""
+    fresh: np.ndarray
+    """`[members, slots]`: the matrices that have not been trained."""
+    multiple: np.ndarray
+    """`[members, slots]`: of the rate, in a pretrained model. Else 1."""
 
 
 def structure(matrices: torch.Tensor) -> np.ndarray:
@@ -68,6 +76,8 @@ def inspect(slots: Sequence[Slot], members: int) -> Inspection:
     unit = _typical(rms, sizes * telling, 0.1)
     typical = _typical(structures, sizes * (roles == "hidden"), 1.0)
     width = _typical(np.array([[min(slot.matrix) for slot in slots]]), sizes * telling, 1.0)
-    fresh = ((structures < TRAINED_STRUCTURE) & (roles != "vector") & (roles != "embedding")) * (FRESH_HEADROOM - 1) + 1
-    ceiling = ((typical > TRAINED_STRUCTURE) * CEILING * unit / np.sqrt(width))[:, None] * fresh
-    return Inspection(ww, unit, typical, ceiling)
+    pretrained = typical > TRAINED_STRUCTURE
+    fresh = (structures < FRESH_STRUCTURE) & (roles != "vector")
+    trained_starts, fresh_starts = np.array([_STARTS[slot.role] for slot in slots]).T
+    multiple = np.where(pretrained[:, None], np.where(fresh, fresh_starts, trained_starts), 1)
+    return Inspection(ww, unit, typical, pretrained * CEILING * unit / np.sqrt(width), fresh, multiple)

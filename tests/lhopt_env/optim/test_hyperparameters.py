@@ -130,3 +130,29 @@ def test_no_policy_can_raise_a_pretrained_models_rate_past_the_ceiling(trained):
         model(torch.randn(4, 64)).square().mean().backward()
         optimizer.step()
     assert (optimizer.hyperparameters["lr"] < rms / 20) == trained
+
+
+def test_in_a_pretrained_model_fresh_parts_start_higher_and_trained_ones_keep_their_decay():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(64, 64), nn.Linear(64, 256), nn.Linear(256, 32), nn.Linear(32, 16)).double()
+    for layer in model[:2]:
+        layer.weight.data = 0.02 * (torch.randn(len(layer.weight), 4) @ torch.randn(4, 64)).double()
+    policy = Always(0.4, actions=["weight-decay"], protect_pretrained=True, shape="constant")
+    optimizer = LHOpt(model, 66, policy=policy)
+    for _ in range(10):
+        optimizer.zero_grad()
+        model(torch.randint(64, (4,))).square().mean().backward()
+        optimizer.step()
+    # With no gradient and no momentum, an update is the decay alone.
+    before = [layer.weight.detach().clone() for layer in model]
+    for parameter in model.parameters():
+        parameter.grad.zero_()
+        optimizer.state[parameter]["momentum"].zero_()
+    optimizer.step()
+    table, trained, adapter, head = (
+        1 - (m.weight.norm() / w.norm()).item() for m, w in zip(model, before, strict=True)
+    )
+    raised = np.exp(0.4 * 5)
+    assert [table / trained, adapter / trained, head / trained] == pytest.approx(
+        [1 / 4, 8 * raised, 32 * raised], rel=0.01
+    )
