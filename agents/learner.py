@@ -15,6 +15,7 @@ from agents.recipe import Recipe
 from lhopt_env.runs.spaces import Spaces
 
 MINIBATCHES = 6
+IMITATION_STEPS = 3000
 # An entry that hardly varied in the first episodes, such as the share of skipped steps, must not be blown up.
 SMALLEST_SPREAD = 0.05
 # The spread of the first moves, as a share of each action's largest. More explores further and wrecks more runs.
@@ -65,8 +66,10 @@ class Learner(PPO):
         """Fits the actor to a teacher's `[decisions, actions]` log-factors for the batch's observations."""
         x = torch.from_numpy(np.concatenate([inputs(episodes) for episodes in batch]))
         wanted, policy = self._bell(moves, IMITATING_SPREAD, ORDINARY_MOVE), self.policy
-        optimizer = torch.optim.AdamW(policy.parameters(), 3e-3, weight_decay=0.3)
-        for _ in range(800):
+        optimizer = torch.optim.AdamW(policy.parameters(), weight_decay=0.3)
+        steps = min(IMITATION_STEPS, len(x))
+        for step in range(steps):
+            optimizer.param_groups[0]["lr"] = 5e-3 * (1 - step / steps)
             rows = torch.randint(len(x), (256,))
             logits = policy.action_net(policy.mlp_extractor.forward_actor(x[rows]))
             parts = logits.split([len(factors) for factors in self.spaces.log_factors], dim=1)

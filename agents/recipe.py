@@ -25,7 +25,7 @@ class Recipe(PolicySettings):
     start_from: str | None = None
     """A policy file, or a shipped policy's name, to go on from. It brings its own settings."""
     imitate: float | None = Field(None, gt=0)
-    """Before PPO, imitate a controller that holds lr |u| / |w| at this value."""
+    """Before PPO, imitate a controller that starts lr |u| / |w| at this value in a run of 500 steps."""
     seed: int = Field(0, ge=0)
     """Decides the tasks and the agent's own random numbers."""
     cohort_size: int = Field(24, ge=3, le=100_000)

@@ -74,7 +74,7 @@ def test_imitation_gives_a_controller_that_finds_its_update_size(mine, tiny, in_
     train(out="run", episodes=16 * 8, imitate=0.004, **tiny)
     # Weights and Adam's steps are both of size one here, so the update size is the rate.
     last = play(find_task("mine.py:bowl"), Policy.load("run/policy.safetensors"), 0).infos[-1]
-    assert last["hyperparameters"]["lr"] == pytest.approx(0.004, rel=0.35)
+    assert last["hyperparameters"]["lr"] == pytest.approx(0.004 * (500 / last["steps"]) ** 0.25, rel=0.35)
 
 
 def test_ppo_sees_the_probabilities_that_the_workers_used_and_no_step_of_a_diverged_member(mine):

@@ -126,6 +126,20 @@ def counting():
         yield spy.call_args_list
 
 
+def check_the_ranks_count_passes_over_the_data_as_one_process_does():
+    data, seen = torch.randn(32, 3, 5, generator=torch.Generator().manual_seed(0)).double(), []
+    for how in ("alone", *HOWS):
+        model, generator = build(how), torch.Generator().manual_seed(0)
+        optimizer = LHOpt(model, STEPS, policy=None, decisions=4, observers=["log-passes", "log-weights-per-example"])
+        for _ in range(STEPS // 4):
+            for x in data[torch.randperm(32, generator=generator)].split(8):
+                model(x[RANK::2] if how in ("ddp", "fsdp") else x).square().mean().backward()
+                optimizer.step()
+        seen.append(optimizer.history[-1]["observation"])
+    assert seen[0]["log-passes"] > 1
+    assert seen[1:] == seen[:1] * 3
+
+
 def check_every_rule_equals_one_process():
     for settings in (
         {"rule": "adamw", "accumulation": 2, "grad_norm_clip": 0.8},
