@@ -1,6 +1,6 @@
-"""`LHOpt`'s time and state beside torch's optimisers, at 3.3M weights: `python -m benchmarks.overhead [DEVICE]`."""
+"""`LHOpt`'s time and state beside torch's optimisers, on a transformer: `python -m benchmarks.overhead`."""
 
-import sys
+import argparse
 import time
 from collections.abc import Callable
 
@@ -9,11 +9,14 @@ from tabulate import tabulate
 from torch import nn
 
 from lhopt_env import LHOpt
+from lhopt_env.devices import synchronize, usable
 from lhopt_env.optim.slots import model_slots
 from lhopt_env.tasks.models import TransformerLM, next_token_loss
 
 # Steps 1 to 40 of so long a run hold two decisions, and are sampled more often than the rest of it.
 BUDGET, STEPS = 10_000, 40
+# By weights: the vocabulary, the length, the width, the depth and the heads.
+SIZES = {"3M": (256, 64, 256, 4, 4), "100M": (8192, 512, 768, 12, 12)}
 
 
 def _muon(model: nn.Module) -> list[torch.optim.Optimizer]:
@@ -34,14 +37,20 @@ CONTESTANTS: dict[str, tuple[Callable[[nn.Module], list[torch.optim.Optimizer]],
 
 
 def main() -> None:
-    device, warm_up = torch.device(sys.argv[1] if len(sys.argv) > 1 else "cpu"), 1
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("plain_device", nargs="?", metavar="DEVICE", help="the same as --device")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--weights", choices=SIZES, default="3M")
+    options = parser.parse_args()
+    device, size, warm_up = usable(options.plain_device or options.device), SIZES[options.weights], 1
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    models = {name: TransformerLM(256, 64, 256, 4, heads=4).to(device) for name in CONTESTANTS}
+    models = {name: TransformerLM(*size).to(device) for name in CONTESTANTS}
     optimizers = {name: make(models[name]) for name, (make, _) in CONTESTANTS.items()}
     seconds, state = dict.fromkeys(CONTESTANTS, 0.0), dict.fromkeys(CONTESTANTS, 0)
     for step in range(warm_up + STEPS):
-        batch = [torch.randint(256, (8, 65), device=device)]
+        batch = [torch.randint(size[0], (8, size[1] + 1), device=device)]
+        synchronize(device)
         for name in (name for name, (_, steps) in CONTESTANTS.items() if step < warm_up + steps):
             start = time.perf_counter()
             next_token_loss(models[name], batch).backward()
@@ -50,11 +59,11 @@ def main() -> None:
             for optimizer in optimizers[name]:
                 optimizer.step()
                 optimizer.zero_grad()
-            if device.type == "cuda":
-                torch.cuda.synchronize(device)
+            synchronize(device)
             seconds[name] += (time.perf_counter() - start) * (step >= warm_up) / CONTESTANTS[name][1]
             held = (t.nbytes for each in optimizers[name] for tensors in each.state.values() for t in tensors.values())
             state[name] = max(state[name], sum(held))
+    print(f"{sum(weight.numel() for weight in models[name].parameters()):,} weights, {8 * size[1]:,} tokens a step\n")
     base = next(iter(CONTESTANTS))
     rows = [(name, 1000 * seconds[name], seconds[name] / seconds[base], state[name] / state[base]) for name in seconds]
     print(

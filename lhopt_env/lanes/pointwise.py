@@ -41,6 +41,7 @@ _TEMPLATES: dict[str, tuple[str, dict[str, float | None]]] = {
             "rsqrt": "1 / root({0})",
             "relu": "pick({0} < 0, splat(0), {0})",
             "exp": "exponential({0})",
+            "expm1": "exponential_less_one({0})",
             "sigmoid": "1 / (1 + exponential(-{0}))",
             "tanh": "hyperbolic_tangent({0})",
             "log": "logarithm({0})",
@@ -56,6 +57,8 @@ _POWERS = {1: "{0}", 2: "{0} * {0}", 3: "{0} * {0} * {0}", 0.5: "root({0})", -0.
 _WHOLE = {"add", "sub", "rsub", "neg", "abs", "maximum", "minimum", "clamp", "where"}
 _TRUTHS = {name for name, (template, _) in _TEMPLATES.items() if template.startswith("truth(")} | {"where"}
 
+# A float holds every whole number up to this.
+EXACT = 2**24
 POINTWISE = {*_TEMPLATES, "pow"}
 
 
@@ -65,6 +68,8 @@ def template_of(
     """The template of a call whose result has `dtype`, and its operands."""
     if dtype != torch.float32 and name not in (_TRUTHS if dtype == torch.bool else _WHOLE):
         raise Unsupported(f"{name} gives {dtype}")
+    if dtype == torch.int64 and any(isinstance(each, int) and abs(each) >= EXACT for each in arguments):
+        raise Unsupported(f"{name} gives whole numbers that are too large for a float")
     if name == "pow":
         if not isinstance(arguments[1], int | float) or arguments[1] not in _POWERS:
             raise Unsupported("pow has an unusual exponent")

@@ -29,6 +29,7 @@ INLINE V lerp(V a, V b, V w) { return pick(w < 0.5f, a + w * (b - a), b - (1 - w
     static __attribute__((noinline, unused)) V name(V x) { EACH(l) x[l] = scalar(x[l]); return x; }
 BY_LANE(logarithm, __builtin_logf)
 BY_LANE(logarithm1p, __builtin_log1pf)
+BY_LANE(exponential_less_one, __builtin_expm1f)
 BY_LANE(sine, __builtin_sinf)
 BY_LANE(cosine, __builtin_cosf)
 BY_LANE(error_function, __builtin_erff)

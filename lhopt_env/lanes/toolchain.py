@@ -63,6 +63,7 @@ class Toolchain:
             # Without a folder to keep it in, each process builds its own.
             with contextlib.suppress(OSError, RuntimeError):
                 write_atomically(kernel_folder() / name, built.read_bytes())
+                return ctypes.CDLL(str(kernel_folder() / name))
             try:
                 return ctypes.CDLL(str(built))
             except OSError as error:

@@ -12,12 +12,14 @@ from torch._decomp import core_aten_decompositions, get_decompositions
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from lhopt_env.lanes.operators import Operators
-from lhopt_env.lanes.pointwise import POINTWISE, template_of
+from lhopt_env.lanes.pointwise import EXACT, POINTWISE, template_of
 from lhopt_env.lanes.program import Program
 from lhopt_env.lanes.toolchain import Unsupported
-from lhopt_env.lanes.values import Buffer, Value, constant, whole
+from lhopt_env.lanes.values import Buffer, Value, constant, views_in, whole
 
 aten = torch.ops.aten
+
+MOST_OPERANDS = 12
 
 _VIEWS = {"permute", "t", "transpose", "squeeze", "unsqueeze", "select", "slice", "diagonal", "unfold"}
 _SAME = {"clone", "alias", "detach", "lift_fresh_copy", "contiguous"}
@@ -29,7 +31,15 @@ _DTYPES = (torch.float32, torch.int64, torch.bool)
 
 @cache
 def _decompositions() -> dict[Any, Callable[..., Any]]:
-    more = [aten._softmax, aten._log_softmax, aten.native_layer_norm, aten.gelu, aten.leaky_relu, aten.elu]
+    more = [
+        aten._softmax,
+        aten._log_softmax,
+        aten.native_layer_norm,
+        aten.native_group_norm,
+        aten.gelu,
+        aten.leaky_relu,
+        aten.elu,
+    ]
     table: dict[Any, Any] = dict(core_aten_decompositions()) | get_decompositions(more)
     return {key: rule for key, rule in table.items() if key.__name__.partition(".")[0] not in _KNOWN}
 
@@ -68,7 +78,10 @@ class Translation(fx.Interpreter):
         """The new values of inputs, by position."""
 
     def values(self) -> list[Value]:
-        return [self._value(result) for result in self.run(*self._inputs, enable_io_processing=False) or ()]
+        try:
+            return [self._value(result) for result in self.run(*self._inputs, enable_io_processing=False)]
+        except (TypeError, ValueError, LookupError, RuntimeError) as error:
+            raise Unsupported(f"it calls an operator in an unusual way ({error})") from error
 
     def _value(self, given: Any) -> Any:
         if isinstance(given, fx.Node):
@@ -78,7 +91,7 @@ class Translation(fx.Interpreter):
         if (
             given.dtype not in _DTYPES
             or not given.numel()
-            or (given.dtype == torch.int64 and given.abs().max() >= 2**24)
+            or (given.dtype == torch.int64 and given.abs().max() >= EXACT)
         ):
             raise Unsupported(f"it has a constant of {given.dtype} and shape {tuple(given.shape)}")
         if (given == given.flatten()[0]).all():
@@ -101,9 +114,10 @@ class Translation(fx.Interpreter):
             return super().run_node(node)
         else:
             result = self._translate(node)
-        # Else each user would compute it again.
-        if isinstance(result, Value) and len(node.users) > 1 and not result.is_free:
-            return self._program.stored(result)
+        if isinstance(result, Value) and not result.is_free:
+            # Each user would compute it again. A long formula keeps all its operands in memory.
+            wasteful = len(node.users) > 1 or len(set(views_in(result.term))) > MOST_OPERANDS
+            return self._program.stored(result) if wasteful else result
         return result
 
     def _translate(self, node: fx.Node) -> Any:
@@ -128,12 +142,9 @@ class Translation(fx.Interpreter):
                 raise Unsupported(f"it rounds {source} to {made.dtype}")
         if name == "_to_copy":
             return arguments[0]
-        if name not in _OPERATORS:
+        if name not in _OPERATORS or node.target is aten.view.dtype:
             raise Unsupported(f"it calls {node.target}")
-        try:
-            return getattr(self._operators, name)(*arguments, **keywords)
-        except TypeError as error:
-            raise Unsupported(f"it calls {node.target} with an unusual option") from error
+        return getattr(self._operators, name)(*arguments, **keywords)
 
 
 def _results(node: fx.Node, values: dict[fx.Node, Any]) -> list[Any]:

@@ -96,9 +96,17 @@ def test_one_wrecked_run_does_not_flatten_the_ranking():
 
 
 @pytest.mark.parametrize("trouble", ["dies", "hangs"])
-def test_a_lost_worker_is_replaced(mine, tiny, trouble):
+def test_a_lost_worker_is_replaced(mine, tiny, trouble, monkeypatch):
+    call = workers.LocalWorker.call
+
+    def timed_until_the_trouble(self, function, arguments, timeout):
+        # Starting and compiling are left out, so that the limit can be short.
+        call(self, standardise, [np.ones(3)], None)
+        return call(self, function, arguments, timeout if (mine / "trouble").exists() else None)
+
+    monkeypatch.setattr(workers.LocalWorker, "call", timed_until_the_trouble)
     (mine / "trouble").touch()
-    tally = train(out="run", episodes=64, timeout=25, **tiny | {"task": [f"mine.py:{trouble}"]})
+    tally = train(out="run", episodes=64, timeout=4, **tiny | {"task": [f"mine.py:{trouble}"]})
     assert (tally.episodes, tally.lost_cohorts) == (64, 1)
 
 

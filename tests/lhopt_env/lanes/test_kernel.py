@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from lhopt_env.files import write_atomically
 from lhopt_env.lanes import kernel as kernels
 from lhopt_env.lanes.kernel import Kernel, Refused
 from lhopt_env.lanes.rows import RowKernel
@@ -34,7 +35,19 @@ def check(function, own, shared=(), tools=None, **tolerance):
 def test_functions_are_right_to_their_last_digits_and_pass_nan_and_infinity_on():
     def functions(x):
         compared = [x.clamp(-1, 2), x.maximum(-x), x.minimum(x * x), x.relu(), x.amax(0), torch.where(x > 1, x, 3.0)]
-        return [x.exp(), x.tanh(), x.sigmoid(), x.log(), x.sqrt(), x.rsqrt(), x.erf(), x.abs(), x**3, *compared]
+        return [
+            x.exp(),
+            x.tanh(),
+            x.sigmoid(),
+            x.log(),
+            x.sqrt(),
+            x.rsqrt(),
+            x.erf(),
+            x.expm1(),
+            x.abs(),
+            x**3,
+            *compared,
+        ]
 
     x = torch.randn(MEMBERS, 200) * torch.logspace(-6, 1.2, 200)
     x[3, :8] = torch.tensor([0, torch.nan, torch.inf, -torch.inf, 88, 89, -86, -200])
@@ -49,7 +62,14 @@ def layers(images, kernel, matrix, table, ids, common):
     changed[1:3].mul_(2)
     changed[0] = products.var(0)
     picked = F.embedding(ids, table).transpose(0, 1).reshape(-1)
-    return [F.layer_norm(changed, (7,)).log_softmax(0), picked, ids + 1, F.gelu(products).sum(), table.norm(dim=1)]
+    return [
+        F.layer_norm(changed, (7,)).log_softmax(0),
+        picked,
+        ids + 1,
+        F.gelu(products).sum(),
+        table.norm(dim=1),
+        F.group_norm(images, 2),
+    ]
 
 
 def inputs_of_layers():
@@ -58,7 +78,7 @@ def inputs_of_layers():
 
 
 @pytest.mark.parametrize("without", ["", "-mno-avx512f", "-mno-avx2"])
-def test_layers_match_at_each_width_of_vector(without, monkeypatch):
+def test_layers_match_at_each_width_of_vector(without):
     if without and not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
         pytest.skip("these are x86's options")
     check(layers, *inputs_of_layers(), tools=Toolchain(f"cc {without}") if without else None, rtol=1e-4, atol=1e-4)
@@ -103,11 +123,12 @@ def test_what_floats_in_lanes_cannot_do_is_left_to_torch(function):
 
 
 def test_a_library_is_built_once_and_again_if_its_file_is_damaged(tmp_path, monkeypatch):
-    monkeypatch.setenv("LHOPT_CACHE", str(tmp_path))
     tools, source, run, builds = toolchain(), "int answer(void) { return 42; }", subprocess.run, []
     monkeypatch.setattr(subprocess, "run", lambda *arguments, **options: builds.append(1) or run(*arguments, **options))
+    monkeypatch.setenv("LHOPT_CACHE", str(tmp_path / "first"))
     assert tools.build(source).answer() == 42
     (kept,) = kernel_folder().iterdir()
-    kept.write_bytes(b"damaged")
-    assert [tools.build(source).answer() for _ in range(2)] == [42, 42]
-    assert len(builds) == 2
+    for folder, content, so_far in (("copied", kept.read_bytes(), 1), ("damaged", b"nothing", 2)):
+        monkeypatch.setenv("LHOPT_CACHE", str(tmp_path / folder))
+        write_atomically(kernel_folder() / kept.name, content)
+        assert (tools.build(source).answer(), len(builds)) == (42, so_far)
