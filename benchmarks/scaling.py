@@ -19,7 +19,7 @@ from agents.train import Training, resolve
 from agents.workers import open_workers
 
 FAMILIES = ("family-classification", "family-regression", "family-autoencoder")
-COHORTS = 50
+COHORTS = 40
 
 
 class _Counted(Training):

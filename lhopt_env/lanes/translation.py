@@ -31,15 +31,7 @@ _DTYPES = (torch.float32, torch.int64, torch.bool)
 
 @cache
 def _decompositions() -> dict[Any, Callable[..., Any]]:
-    more = [
-        aten._softmax,
-        aten._log_softmax,
-        aten.native_layer_norm,
-        aten.native_group_norm,
-        aten.gelu,
-        aten.leaky_relu,
-        aten.elu,
-    ]
+    more = [aten._softmax, aten._log_softmax, aten.native_layer_norm, aten.gelu, aten.leaky_relu, aten.elu]
     table: dict[Any, Any] = dict(core_aten_decompositions()) | get_decompositions(more)
     return {key: rule for key, rule in table.items() if key.__name__.partition(".")[0] not in _KNOWN}
 

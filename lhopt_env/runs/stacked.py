@@ -162,9 +162,10 @@ class Stacked:
         if key not in self._graphs and len(self._graphs) < MOST_SHAPES:
             # Stays if the capture fails, so that it is not tried again.
             self._graphs[key] = None
-            self._graphs[key] = capture(
-                function, self._weights, self._others, batch, stacked, self.shared, self.compiler.tools
-            )
+            tools = self.compiler.tools
+            # Else the episode that happens to capture would draw other random numbers than its seed's next one.
+            with Randomness(self._seed, Purpose.MODEL, self._device):
+                self._graphs[key] = capture(function, self._weights, self._others, batch, stacked, self.shared, tools)
         return self._graphs.get(key)
 
     def _call(self, function: Callable[..., list[Tensor]], batch: Any, stacked: bool) -> list[Tensor]:

@@ -175,6 +175,13 @@ def test_each_member_has_its_own_dropout_rate():
     np.testing.assert_allclose(envs.step([[0], [1], [2]])[4]["loss"], [0.225, 0.3, 0.4], atol=0.02)
 
 
+def test_the_episode_that_captures_a_graph_equals_a_later_one(make_task):
+    task = make_task(model=lambda: nn.Sequential(nn.Dropout(0.3), nn.Linear(6, 2)), validation=None, steps=20)
+    envs = gym.make_vec("LHOpt-v0", 2, task=task, decisions=1)
+    first, second = ((envs.reset(seed=0), envs.step([envs.neutral_action] * 2))[1][1] for _ in range(2))
+    assert np.array_equal(first, second)
+
+
 def test_old_episodes_are_freed(make_task):
     envs = gym.make_vec("LHOpt-v0", 2, task=make_task(steps=4), decisions=1)
 

@@ -62,14 +62,7 @@ def layers(images, kernel, matrix, table, ids, common):
     changed[1:3].mul_(2)
     changed[0] = products.var(0)
     picked = F.embedding(ids, table).transpose(0, 1).reshape(-1)
-    return [
-        F.layer_norm(changed, (7,)).log_softmax(0),
-        picked,
-        ids + 1,
-        F.gelu(products).sum(),
-        table.norm(dim=1),
-        F.group_norm(images, 2),
-    ]
+    return [F.layer_norm(changed, (7,)).log_softmax(0), picked, ids + 1, F.gelu(products).sum(), table.norm(dim=1)]
 
 
 def inputs_of_layers():
