@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from statistics import fmean
 
 import gymnasium as gym
 import numpy as np
@@ -30,12 +31,18 @@ def measure(members: int, steps: int, episodes: int) -> tuple[float, float, floa
 
 def main() -> None:
     torch.set_num_threads(1)
-    sizes = ((64, 40, 2), (64, 400, 2), (64, 40, 20), (640, 40, 2), (2, 5, 1000))
-    results = [measure(*size) for size in sizes]
-    rows = [(*size, *result) for size, result in zip(sizes, results, strict=True)]
-    print(
-        tabulate(rows, ("members", "steps", "episodes", "CPU seconds", "MB first", "MB last"), "github", floatfmt=".1f")
-    )
+    sizes = ((64, 40, 2), (64, 400, 2), (64, 40, 20), (640, 40, 2))
+    rows = []
+    for size in sizes[1:]:
+        # The smallest is run around each of the others, and for as long, so that both meet the same disturbances.
+        before = [measure(*sizes[0])[0] for _ in range(5)]
+        seconds, *memory = measure(*size)
+        smallest = fmean([*before, *(measure(*sizes[0])[0] for _ in range(5))])
+        rows.append((*size, seconds, seconds / smallest, *memory))
+    many = (2, 5, 1000)
+    seconds, *memory = measure(*many)
+    headers = ("members", "steps", "episodes", "CPU seconds", f"over {sizes[0]}", "MB first", "MB last")
+    print(tabulate([*rows, (*many, seconds, None, *memory)], headers, "github", floatfmt=".1f"))
 
 
 if __name__ == "__main__":

@@ -6,20 +6,22 @@ before, so that starting, capturing and compiling are left out.
 
 import tempfile
 import time
-from concurrent.futures import wait
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 import torch
 from tabulate import tabulate
 
-from agents.episodes import play_cohort
+from agents.episodes import Episodes, play_cohort
 from agents.recipe import Recipe
 from agents.train import Training, resolve
 from agents.workers import open_workers
 
 FAMILIES = ("family-classification", "family-regression", "family-autoencoder")
 COHORTS = 40
+# Cohorts per update, as on a cluster. PPO has a fixed cost per update, so a cohort then takes less of its time.
+LARGE_BATCH = 64
 
 
 class _Counted(Training):
@@ -30,9 +32,8 @@ class _Counted(Training):
         return min(1, self.tally.cohorts / COHORTS)
 
 
-def _warm_up(recipe: Recipe, weights: dict[str, Any]) -> None:
-    for index in range(COHORTS):
-        play_cohort(recipe, "cpu", weights, index)
+def _warm_up(recipe: Recipe, weights: dict[str, Any]) -> list[Episodes]:
+    return [play_cohort(recipe, "cpu", weights, index) for index in range(COHORTS)]
 
 
 def measure(count: int, ray: str | None) -> dict[str, Any]:
@@ -40,11 +41,13 @@ def measure(count: int, ray: str | None) -> dict[str, Any]:
         flags = {"out": Path(folder), "start_from": "shampoo", "task": FAMILIES, "cohort_size": 15, "cohorts": 5}
         training = _Counted(*resolve(flags))
         jobs = [workers.submit(_warm_up, training.recipe, training.learner.policy.export()) for _ in range(count)]
-        for job in wait(jobs).done:
-            job.result()
+        played = [episodes for job in jobs for episodes in job.result()]
         began = time.monotonic(), time.process_time(), workers.busy_seconds
         training.run(workers)
         seconds, learner, busy = time.monotonic() - began[0], time.process_time() - began[1], workers.busy_seconds
+        start = time.process_time()
+        training.learner.update(list(islice(cycle(played), LARGE_BATCH)), 1)
+        large = time.process_time() - start
         training.learner.logger.close()
     return {
         "workers": f"{count} {'on Ray' if ray else 'local'}",
@@ -52,6 +55,7 @@ def measure(count: int, ray: str | None) -> dict[str, Any]:
         "share of time busy": (busy - began[2]) / (count * seconds),
         "worker s / cohort": (busy - began[2]) / COHORTS,
         "learner s / cohort": learner / COHORTS,
+        f"PPO s / cohort, {LARGE_BATCH} at once": large / LARGE_BATCH,
     }
 
 
@@ -60,7 +64,6 @@ def main() -> None:
     local, spread = measure(1, None), measure(2, "local")
     print(tabulate([local, spread], "keys", "github", floatfmt=".3f", intfmt=","))
     print(f"\nTwo Ray workers over one local worker: {spread['inner steps / s'] / local['inner steps / s']:.2f}x")
-    print(f"One learner keeps up with {spread['worker s / cohort'] / spread['learner s / cohort']:.0f} such workers.")
 
 
 if __name__ == "__main__":
