@@ -9,7 +9,7 @@ from tabulate import tabulate
 from torch import nn
 
 from lhopt_env import LHOpt
-from lhopt_env.devices import synchronize, usable
+from lhopt_env.devices import gains_from_bfloat16, synchronize, usable
 from lhopt_env.optim.slots import model_slots
 from lhopt_env.tasks.models import TransformerLM, next_token_loss
 
@@ -26,13 +26,12 @@ def _muon(model: nn.Module) -> list[torch.optim.Optimizer]:
     return [torch.optim.Muon(hidden, adjust_lr_fn="match_rms_adamw"), torch.optim.AdamW(rest, fused=True)]
 
 
-# For each: its optimisers, and how many steps to time. In bfloat16 a CPU can take seconds over one step of Muon.
-CONTESTANTS: dict[str, tuple[Callable[[nn.Module], list[torch.optim.Optimizer]], int]] = {
-    "fused AdamW and clipping": (lambda model: [torch.optim.AdamW(model.parameters(), fused=True)], STEPS),
-    "LHOpt, adamw": (lambda model: [LHOpt(model, BUDGET, rule="adamw")], STEPS),
-    "LHOpt, shampoo": (lambda model: [LHOpt(model, BUDGET, rule="shampoo")], STEPS),
-    "LHOpt, muon": (lambda model: [LHOpt(model, BUDGET, rule="muon")], STEPS // 4),
-    "torch.optim.Muon and clipping": (_muon, 1),
+CONTESTANTS: dict[str, Callable[[nn.Module], list[torch.optim.Optimizer]]] = {
+    "fused AdamW and clipping": lambda model: [torch.optim.AdamW(model.parameters(), fused=True)],
+    "LHOpt, adamw": lambda model: [LHOpt(model, BUDGET, rule="adamw")],
+    "LHOpt, shampoo": lambda model: [LHOpt(model, BUDGET, rule="shampoo")],
+    "LHOpt, muon": lambda model: [LHOpt(model, BUDGET, rule="muon")],
+    "torch.optim.Muon and clipping": _muon,
 }
 
 
@@ -46,12 +45,15 @@ def main() -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     models = {name: TransformerLM(*size).to(device) for name in CONTESTANTS}
-    optimizers = {name: make(models[name]) for name, (make, _) in CONTESTANTS.items()}
+    optimizers = {name: make(models[name]) for name, make in CONTESTANTS.items()}
+    # Without the hardware, a CPU takes seconds over one step of torch's Muon.
+    quick = gains_from_bfloat16(torch.empty(size[2], size[2], device=device))
+    timed = {name: STEPS if quick or make is not _muon else 1 for name, make in CONTESTANTS.items()}
     seconds, state = dict.fromkeys(CONTESTANTS, 0.0), dict.fromkeys(CONTESTANTS, 0)
     for step in range(warm_up + STEPS):
         batch = [torch.randint(size[0], (8, size[1] + 1), device=device)]
         synchronize(device)
-        for name in (name for name, (_, steps) in CONTESTANTS.items() if step < warm_up + steps):
+        for name in (name for name, steps in timed.items() if step < warm_up + steps):
             start = time.perf_counter()
             next_token_loss(models[name], batch).backward()
             if not name.startswith("LHOpt"):
@@ -60,7 +62,7 @@ def main() -> None:
                 optimizer.step()
                 optimizer.zero_grad()
             synchronize(device)
-            seconds[name] += (time.perf_counter() - start) * (step >= warm_up) / CONTESTANTS[name][1]
+            seconds[name] += (time.perf_counter() - start) * (step >= warm_up) / timed[name]
             held = (t.nbytes for each in optimizers[name] for tensors in each.state.values() for t in tensors.values())
             state[name] = max(state[name], sum(held))
     print(f"{sum(weight.numel() for weight in models[name].parameters()):,} weights, {8 * size[1]:,} tokens a step\n")

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from lhopt_env.devices import gains_from_bfloat16
+
 # The recipes are part of each run's key, so that a change here invalidates the cached runs.
 SCHEDULE = {"warmup": 0.05, "clip": 1.0}
 ADAM = {**SCHEDULE, "beta1": 0.9, "beta2": 0.99, "decay": 0.01}
@@ -115,11 +117,12 @@ class ScheduleFree(Peer):
 class WideProducts(TorchFunctionMode):
     """Multiplies bfloat16 matrices in float32 and rounds the product, which is what bfloat16 hardware does.
 
-    On a CPU without such hardware torch's own kernel is many times slower, and Muon's time would say nothing of Muon.
+    It does so only where torch's own kernel is the slower one, since there Muon's time would say nothing of Muon.
     """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (torch.addmm, Tensor.matmul, Tensor.__matmul__) and args[0].dtype == torch.bfloat16:
+        is_product = func in (torch.addmm, Tensor.matmul, Tensor.__matmul__) and args[0].dtype == torch.bfloat16
+        if is_product and not gains_from_bfloat16(args[0]):
             return func(*(matrix.float() for matrix in args), **(kwargs or {})).bfloat16()
         return func(*args, **(kwargs or {}))
 

@@ -28,3 +28,9 @@ def synchronize(device: torch.device | str) -> None:
     """Waits for the device's queued work, as a timing must."""
     if torch.device(device).type != "cpu":
         torch.accelerator.synchronize(device)
+
+
+def gains_from_bfloat16(matrices: Tensor) -> bool:
+    """Whether products of these are faster in bfloat16. On a CPU without the hardware they are many times slower."""
+    large = min(matrices.shape[-2:]) >= 128
+    return matrices.is_cuda or (large and matrices.is_cpu and torch.cpu._is_avx512_bf16_supported())

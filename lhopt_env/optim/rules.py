@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lhopt_env.devices import gains_from_bfloat16
 from lhopt_env.lanes.compiler import Compiler
 from lhopt_env.optim.shampoo import Shampoo
 from lhopt_env.optim.slots import Slot
@@ -115,7 +116,7 @@ def orthogonalise(matrices: Tensor, dtype: torch.dtype | None) -> Tensor:
     The coefficients are those of Jordan et al. 2024.
     """
     if dtype is None:
-        dtype = torch.bfloat16 if matrices.is_cuda else matrices.dtype
+        dtype = torch.bfloat16 if gains_from_bfloat16(matrices) else matrices.dtype
     tall = matrices.shape[1] > matrices.shape[2]
     x = (matrices.mT if tall else matrices).to(dtype)
     x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_(min=1e-30)

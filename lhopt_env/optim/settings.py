@@ -117,7 +117,7 @@ class OptimSettings(PolicySettings):
     debug: bool = False
     """End the run at its first invalid step, and say where the first bad value arose. This is slow."""
     muon_dtype: Literal["float32", "bfloat16"] | None = None
-    """The precision of the orthogonalisation. By default bfloat16 on CUDA and float32 elsewhere."""
+    """The precision of the orthogonalisation. By default bfloat16 where the hardware makes that faster."""
 
 
 def as_tracker(observer: Any) -> Tracker:
