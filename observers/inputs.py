@@ -23,16 +23,19 @@ def _multipliers(device: torch.device) -> Tensor:
     return torch.from_numpy(np.random.RandomState(0).randint(2**62, size=MOST_VALUES, dtype=np.int64) | 1).to(device)
 
 
-def fingerprints(arguments: Any) -> np.ndarray:
+def fingerprints(arguments: Any) -> Tensor:
     """`[examples]`: a hash of each row of the tensors in `arguments`. Integer sums make it the same on any device."""
     leaves = [leaf for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, Tensor) and _has_rows(leaf)]
-    total = np.zeros(min(len(leaves[0]), MOST_EXAMPLES) if leaves else 0, dtype=np.int64)
+    if not leaves:
+        return torch.zeros(0, dtype=torch.int64)
+    count, device = len(leaves[0]), leaves[0].device
+    total = torch.zeros(min(count, MOST_EXAMPLES), dtype=torch.int64, device=device)
     for leaf in leaves:
-        if len(leaf) == len(leaves[0]):
+        if len(leaf) == count and leaf.device == device:
             rows = leaf.detach()[:MOST_EXAMPLES].reshape(len(total), -1)
             rows = rows[:, :: -(-rows.shape[1] // MOST_VALUES)]
-            bits = rows.float().view(torch.int32) if rows.is_floating_point() else rows
-            total = 1_000_003 * total + (bits * _multipliers(leaf.device)[: rows.shape[1]]).sum(1).cpu().numpy()
+            bits = rows.float().view(torch.int32) if rows.is_floating_point() else rows.long()
+            total = (bits * _multipliers(device)[: rows.shape[1]]).sum(1).add_(total, alpha=1_000_003)
     return (total ^ (total >> 32)) % _RANGE
 
 
@@ -79,12 +82,12 @@ class Inputs:
         handles = [m.register_forward_pre_hook(self._hook, with_kwargs=True) for m in (model, first) if m is not None]
         weakref.finalize(self, _remove, handles)
 
-    def take(self) -> np.ndarray:
+    def take(self) -> Tensor:
         """`[examples]`: the fingerprints of what the model was first given since the last call."""
         arguments, self._hook.arguments = self._hook.arguments, None
         return fingerprints(arguments)
 
-    def peek(self, forward: Callable[[], object]) -> np.ndarray:
+    def peek(self, forward: Callable[[], object]) -> Tensor:
         """`take` for a pass that runs only until it reaches the model."""
         self._hook.arguments, self._hook.interrupts = None, True
         with suppress(_Seen):

@@ -75,7 +75,7 @@ class InnerOptimizer:
         for slot in self.slots:
             for buffer in slot.state.values():
                 buffer[... if rows.all() else torch.from_numpy(rows)] = 0
-        found = inspect(self.slots, self.members)
+        found = inspect(self.slots, self.members, self.clock.budget)
         self.book.structure[rows] = found.structure[rows]
         self.watcher.book.first_ww[rows] = found.ww[rows]
         self.hyper.start(rows, found)
@@ -83,7 +83,7 @@ class InnerOptimizer:
 
     def adopt(self, added: int) -> None:
         """Gives starting values to the last `added` slots, which joined a run under way."""
-        found = inspect(self.slots, self.members)
+        found = inspect(self.slots, self.members, self.clock.budget)
         self.watcher.book.first_ww[:, -added:] = found.ww[:, -added:]
         self.hyper.start(self._ones > 0, found, slice(-added, None))
 

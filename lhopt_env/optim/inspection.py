@@ -12,6 +12,8 @@ from lhopt_env.optim.slots import Slot
 TRAINED_STRUCTURE = 1.2
 # The ceiling on a pretrained model's rate is this times RMS(w) / sqrt(width). More learns faster, and forgets more.
 CEILING = 0.08
+# A longer run has time to go slowly, and more steps in which to forget. Its ceiling falls with the fourth root.
+SHORT_RUN = 100
 # A matrix this close to 1, or all zero, has not been trained at all.
 FRESH_STRUCTURE = 1.03
 # Multiples of that ceiling at which a role starts: where it is trained, and where it is fresh. A rare word's row takes
@@ -57,7 +59,7 @@ def _typical(values: np.ndarray, sizes: np.ndarray, otherwise: float) -> np.ndar
 
 
 @torch.no_grad()
-def inspect(slots: Sequence[Slot], members: int) -> Inspection:
+def inspect(slots: Sequence[Slot], members: int, budget: int) -> Inspection:
     ww, structures = np.zeros((2, members, len(slots)))
     for index, slot in enumerate(slots):
         if slot.size:
@@ -80,4 +82,5 @@ def inspect(slots: Sequence[Slot], members: int) -> Inspection:
     fresh = (structures < FRESH_STRUCTURE) & (roles != "vector")
     trained_starts, fresh_starts = np.array([_STARTS[slot.role] for slot in slots]).T
     multiple = np.where(pretrained[:, None], np.where(fresh, fresh_starts, trained_starts), 1)
-    return Inspection(ww, unit, typical, pretrained * CEILING * unit / np.sqrt(width), fresh, multiple)
+    ceiling = pretrained * CEILING * unit / np.sqrt(width) * min(1, SHORT_RUN / budget) ** 0.25
+    return Inspection(ww, unit, typical, ceiling, fresh, multiple)

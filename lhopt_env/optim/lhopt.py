@@ -211,7 +211,7 @@ class LHOpt(torch.optim.Optimizer):
         idle = all(gradient is None for gradient in gradients)
         shared = value if team is None else self._shared_loss(value, team)
         if self._inputs is not None and core.repeats is not None:
-            core.repeats.see(_ONLY, self._inputs.take(), team.ranks if team else None)
+            core.repeats.see(_ONLY, self._inputs.take().cpu().numpy(), team.ranks if team else None)
         valid = core.step(gradients, shared, _ONLY, _INVALID if invalid or idle else norms)[0]
         self._weights.write()
         skip = None

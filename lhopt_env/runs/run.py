@@ -9,6 +9,7 @@ import torch
 
 from lhopt_env.optim.core import InnerOptimizer
 from lhopt_env.optim.ledger import Ledger, some
+from lhopt_env.optim.resident import Resident, fetch, possibly
 from lhopt_env.optim.settings import OptimSettings
 from lhopt_env.runs.rewards import REWARDS, Outcome, terminal
 from lhopt_env.runs.settings import EnvSettings
@@ -32,9 +33,10 @@ class Run:
         self.members = members = learners.members
         self.optimizer = InnerOptimizer(learners.slots, members, task.steps, optim, learners.model, learners.compiler)
         self._inputs = Inputs(learners.model) if self.optimizer.repeats else None
+        self._uncounted: list[Any] = []
         wanted = learners.slots[0].weight.is_cuda if settings.run_ahead is None else settings.run_ahead
-        # Fingerprints and quantiles are worked out on the host, step by step.
-        self._ahead = wanted and isinstance(learners, Stacked) and not (self._inputs or self.optimizer.watcher.kinds)
+        # Quantiles are worked out on the host, step by step.
+        self._ahead = wanted and isinstance(learners, Stacked) and not self.optimizer.watcher.kinds
         self._reward = REWARDS[settings.reward] if isinstance(settings.reward, str) else settings.reward
         # `first` and `loss` are what the reward reads. `origin` is the first training loss, and NaN until there is one.
         self._book = Ledger(members, first=(), loss=(), origin=(), over=(), paid=())
@@ -95,6 +97,7 @@ class Run:
                     self._run_ahead(active, unmeasured)
                 else:
                     self._step(active, unmeasured)
+                self._count_repeats()
         loss, _ = optimizer.trends.loss()
         book.over[rows] = ((book.over + optimizer.progress - began) * (loss > self._limit()))[rows]
         self.diverged |= rows & (optimizer.out_of_patience | (book.over >= PATIENCE))
@@ -115,8 +118,8 @@ class Run:
         book, optimizer, learners = self._book, self.optimizer, self.learners
         gradients, losses = learners.gradients(active)
         if self._inputs is not None and optimizer.repeats is not None:
-            for sharing, examples in learners.examples(self._inputs, active & optimizer.repeats.watching):
-                optimizer.repeats.see(sharing, examples)
+            for sharing, examples in learners.examples(self._inputs, possibly(active) & optimizer.repeats.watching):
+                self._uncounted += [active & sharing, Resident(examples.to(learners.slots[0].weight.device))]
         if some(learners.new_epoch):
             optimizer.start_epoch(active & learners.new_epoch)
         valid = optimizer.step(gradients, losses, active)
@@ -126,6 +129,13 @@ class Run:
             learners.commit(valid)
         if unmeasured:
             book.origin = np.where(np.isnan(book.origin) & valid & np.isfinite(losses), losses, book.origin)
+
+    def _count_repeats(self) -> None:
+        """Reads the members and the fingerprints of the steps since the last call, all at once."""
+        if self.optimizer.repeats is not None:
+            fetched, self._uncounted = fetch(*self._uncounted), []
+            for rows, examples in zip(fetched[::2], fetched[1::2], strict=True):
+                self.optimizer.repeats.see(rows, examples)
 
     def _limit(self) -> np.ndarray:
         """The loss past which a run counts as diverging. A first batch can be an easy one, hence both measures."""

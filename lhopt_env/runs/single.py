@@ -53,7 +53,7 @@ class Single:
             self._scaler.unscale(gradients)
         return gradients, np.array([loss.item()])
 
-    def examples(self, inputs: Inputs, rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def examples(self, inputs: Inputs, rows: np.ndarray) -> Iterator[tuple[np.ndarray, torch.Tensor]]:
         yield rows, inputs.take()
 
     def commit(self, valid: np.ndarray, gradients: Gradients, losses: np.ndarray, optimizer: InnerOptimizer) -> None:

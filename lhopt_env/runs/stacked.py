@@ -205,7 +205,7 @@ class Stacked:
                 gradients[0].masked_fill_(upload(np.array(faulty), self._device)[:, None], math.nan)
         return [*gradients, *(None for _ in self._frozen)], as_array(losses, isinstance(active, Resident))
 
-    def examples(self, inputs: Inputs, rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def examples(self, inputs: Inputs, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor]]:
         """Those of `rows` that shared the last batch, with its fingerprints. A graph calls no hook of `self.model`."""
         forward = partial(compute_loss, self._task, self.model, device=self._device)
         if not self.shared:

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 
 from lhopt_env.runs.run import Run
+from observers.trackers import DEFAULT_TRACKERS, REPEATS
 
 aten = torch.ops.aten
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -50,7 +51,7 @@ def play_beside(ours, theirs, decisions=6, members=4, atol=1e-4, restarts=False)
 @pytest.mark.parametrize(
     "settings",
     [
-        {"rule": "adamw", "update_cost": 1.5, "accumulation": 2},
+        {"rule": "adamw", "update_cost": 1.5, "accumulation": 2, "observers": [*DEFAULT_TRACKERS, *REPEATS]},
         {"rule": "shampoo", "update_cost": 1.5, "shared": True},
         {
             "rule": "muon",
@@ -114,6 +115,8 @@ def long_window(monkeypatch, around, task, **settings):
     [
         ({"run_ahead": True, "fault_rate": 0.1, "accumulation": 2}, 1, 1),
         ({"run_ahead": True, "rule": "muon", "update_cost": 0.5}, 1, 1),
+        # The fingerprints are read after the window too.
+        ({"run_ahead": True, "observers": REPEATS}, 2, 2),
         # One more in each ten steps for the members that update at once, and one for the one that accumulates.
         ({"run_ahead": True, "rule": "shampoo"}, 8, 17),
         ({"run_ahead": False}, 150, 300),
