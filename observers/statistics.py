@@ -68,12 +68,6 @@ def cosine_consecutive_gradients(s: Sums) -> np.ndarray:
     return ratio(s.gp, np.sqrt(s.gg * s.pp))
 
 
-def log_sensitivity_share(s: Sums) -> np.ndarray:
-    """The log of this scope's share of |g| |w|: how much the loss depends on a relative change of its weights."""
-    sensitivity = np.sqrt(s.gg * s.ww)
-    return log_ratio(sensitivity, sensitivity.sum(1, keepdims=True))
-
-
 def mean_update(s: Sums) -> np.ndarray:
     """The mean of |u| over the coordinates."""
     return ratio(s.u_abs, s.size)

@@ -111,7 +111,6 @@ TRACKERS = {
         _of_sums(statistics.cosine_gradient_update, 1),
         _of_sums(statistics.cosine_gradient_weights, 1),
         _of_sums(statistics.cosine_consecutive_gradients, 1),
-        _of_sums(statistics.log_sensitivity_share),
         _of_sums(statistics.mean_update, LIMIT_WITH_UNITS, "u_abs"),
         _of_sums(statistics.log_update_rms),
         _of_sums(statistics.gradient_variance_fraction, 1, "varying"),

@@ -45,13 +45,6 @@ def test_a_scope_built_from_sums_equals_its_tensors_joined(name, members):
         np.testing.assert_allclose(found[member], expected, rtol=1e-9)
 
 
-def test_the_shares_of_sensitivity_are_those_of_gradient_times_weights():
-    tensors = [np.random.default_rng(size).normal(size=(5, 1, size)) for size in (4, 9)]
-    sums = by_scope(collect([measure(*torch.from_numpy(five)) for five in tensors], [4, 9]), np.eye(2, 3))
-    products = np.array([norm(five[0]) * norm(five[4]) for five in tensors])
-    np.testing.assert_allclose(statistics.log_sensitivity_share(sums)[0], [*np.log(products / products.sum()), 0])
-
-
 def test_the_noise_scale_is_clamped_when_gradients_oppose_or_repeat():
     g = torch.ones(1, 4)
     for previous, expected in ((-g, 1000), (g, 1 / 1000)):
