@@ -8,7 +8,8 @@ import numpy as np
 # The share of an error that one decision corrects. More settles sooner, and leaves less room to explore.
 RATE_GAIN = 0.7
 DECAY_GAIN = 0.5
-OTHER_GAIN = 0.15
+OTHER_GAIN = 0.2
+HEAD_RATE = 1.7
 # The update size falls with these powers of the weights' growth, and of the run's length over `USUAL_STEPS`.
 GROWTH_POWER, LENGTH_POWER, USUAL_STEPS = 0.6, 0.25, 500
 # Between these numbers of passes over the data, the decay rises to `MOST_DECAY` times its start.
@@ -37,6 +38,7 @@ def teach(observations: np.ndarray, names: Sequence[str], actions: Sequence[str]
     repeated = np.interp(read("log-planned-passes"), np.log([FEW_PASSES, MANY_PASSES]), [0, 1])
     cost = read("log-update-cost")
     moves = {action: -OTHER_GAIN * read(f"hyperparameters/{action}") for action in actions}
+    moves["lr-head"] = OTHER_GAIN * (math.log(HEAD_RATE) - read("hyperparameters/lr-head"))
     moves["lr"] = RATE_GAIN * (math.log(update_size) - LENGTH_POWER * length - size)
     decay = repeated * (math.log(MOST_DECAY) + DROP_POWER * read("gradient-drop"))
     moves["weight-decay"] = DECAY_GAIN * (decay - read("hyperparameters/weight-decay"))

@@ -248,6 +248,8 @@ class InnerOptimizer:
         """Applies `[members, actions]` log-factors to `rows`, and opens their next window."""
         book = self.book
         book.window = np.minimum(book.window + rows, self.clock.decisions)
+        if self.settings.damp_dominant:
+            self.hyper.damp(self.watcher.sensitivity(), rows)
         self.hyper.move(moves * (rows & ~self.blind)[:, None], self.clock.share[book.window.astype(int)])
         self.watcher.next_window(rows)
         self.trends.next_window(rows)

@@ -10,12 +10,16 @@ from lhopt_env.optim.ledger import Ledger
 from lhopt_env.optim.prefixes import PREFIXES, Action, parse_action
 from lhopt_env.optim.settings import OptimSettings
 from lhopt_env.optim.slots import Slot, membership
+from observers.statistics import ratio
 
 # In units of the weights' RMS. It is on the low side for every task, since too low a start is the cheaper fault.
 STARTING_RATE = 0.01
 # How far a multiplier may stray, where its prefix's range does not stop it sooner.
 _REACH = {"lr": math.inf, "adam-eps": math.inf, "gradient-accumulation": math.inf}
 _OTHER_REACH = math.log(100)
+# A matrix is damped once its |g| |w| is this many times that of all others together. Less would touch healthy models.
+DOMINANT = 1.5
+MOST_DAMPING = 50
 
 
 class Hyperparameters:
@@ -33,9 +37,8 @@ class Hyperparameters:
         self._inside = [None if a.prefix.name == "dropout" else membership(slots, a.scope) for a in self.actions]
         self._kept_decay = np.array([slot.weight_decay is not None for slot in slots])
         each = (len(slots),)
-        self.book = Ledger(
-            members, log=(len(self.actions),), lr=(), decay=(), rates=each, decays=each, ceilings=each, trained=each
-        )
+        per_slot = dict.fromkeys(("rates", "decays", "ceilings", "trained", "log_damping"), each)
+        self.book = Ledger(members, log=(len(self.actions),), lr=(), decay=(), **per_slot)
         self.values: dict[str, np.ndarray] = {}
 
     def start(self, rows: np.ndarray, found: Inspection, slots: slice = slice(None)) -> None:
@@ -106,6 +109,13 @@ class Hyperparameters:
                 log[:] = np.log(value / start)
         self.refresh()
 
+    def damp(self, sensitivity: np.ndarray, rows: np.ndarray) -> None:
+        """Divides a dominant matrix's rate by the square of its excess in `[members, slots]` |g| |w|."""
+        roles = np.array([slot.role for slot in self._slots])
+        others = (sensitivity * (roles != "vector")).sum(1, keepdims=True) - sensitivity
+        excess = ratio(sensitivity * (roles == "hidden"), DOMINANT * others)
+        self.book.log_damping[rows] = np.log(np.clip(excess**2, 1, MOST_DAMPING))[rows]
+
     def refresh(self) -> None:
         book = self.book
         logs = {prefix: np.zeros_like(book.rates) for prefix in PREFIXES if prefix != "dropout"}
@@ -120,6 +130,7 @@ class Hyperparameters:
             start = own[prefix] if prefix in own else self._start_of(prefix)[:, None]
             self.values[prefix] = self._bounded(prefix, start, log)
         self.values["lr"] = np.minimum(self.values["lr"], np.where(book.ceilings > 0, book.ceilings, np.inf))
+        self.damped_rates = self.values["lr"] * np.exp(-book.log_damping)
         self.accumulation = np.rint(self.values["gradient-accumulation"][:, 0])
 
     def log_multiplier(self, action: Action) -> np.ndarray:

@@ -58,6 +58,8 @@ class PolicySettings(Settings):
     """The starting limit for clipping."""
     balance_embeddings: bool = False
     """Start an embedding's rate higher by the root of its RMS over the hidden weights'."""
+    damp_dominant: bool = False
+    """Slow a hidden matrix that outweighs all others in |g| |w|, as a first layer on unscaled inputs does."""
     protect_pretrained: bool = False
     """Put a ceiling on the rate when the starting weights look trained."""
 

@@ -82,7 +82,7 @@ def model_slots(model: nn.Module) -> list[Slot]:
     """The model's parameters in the order of `model.parameters()`. A tied embedding and head count as an embedding."""
     names: dict[Tensor, list[str]] = {}
     tables: set[Tensor] = set()
-    last = None
+    last = named = None
     for path, module in model.named_modules(remove_duplicate=False):
         for name, parameter in module.named_parameters(recurse=False):
             names.setdefault(parameter, []).append(f"{path}.{name}" if path else name)
@@ -90,6 +90,8 @@ def model_slots(model: nn.Module) -> list[Slot]:
                 tables.add(parameter)
             elif parameter.ndim > 1:
                 last = parameter
+                named = parameter if path.rpartition(".")[2] in ("head", "lm_head", "classifier") else named
+    last = last if named is None else named
     # A framework's module may hold the whole network under one name.
     tops = {paths[0][: paths[0].find(".") + 1] for paths in names.values()}
     wrapper = tops.pop() if len(tops) == 1 else ""

@@ -182,7 +182,8 @@ class Updater:
         book.count += moving
         book.correction += mix * (1 - book.correction)
         book.correction_two += mix_two * (1 - book.correction_two)
-        table = self._table(values["lr"] * (schedule[:, None] * column), mix, mix_two, factors * scale[:, None])
+        rates = self._hyper.damped_rates * (schedule[:, None] * column)
+        table = self._table(rates, mix, mix_two, factors * scale[:, None])
         rows = None if every(due) else self._indices(due)
         stack = Stack(self._members, rows, self._dtype, self._stale(due, steps), self.compiler)
         fused: dict[tuple[Coefficients, torch.dtype, torch.device], tuple[list[Slot], list[Tensor]]] = {}

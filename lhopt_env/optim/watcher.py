@@ -131,6 +131,11 @@ class Watcher:
                     found = np.nan_to_num(summarise(values, self._fields).cpu().numpy()[rows])
                     book.summaries[rows, which, scope] = mix * found + (1 - mix) * book.summaries[rows, which, scope]
 
+    def sensitivity(self) -> np.ndarray:
+        """`[members, slots]`: |g| |w| in a common unit. It bounds what a relative change of a slot does to the loss."""
+        sums = Sums(*self.book.sums.transpose(2, 0, 1))
+        return np.sqrt(sums.gg * sums.ww)
+
     def next_window(self, rows: np.ndarray) -> None:
         self.book.sums[rows] *= self._settings.statistics_memory
         self.book.summarised[rows] = 0

@@ -156,3 +156,23 @@ def test_in_a_pretrained_model_fresh_parts_start_higher_and_trained_ones_keep_th
     assert [table / trained, adapter / trained, head / trained] == pytest.approx(
         [1 / 4, 8 * raised, 32 * raised], rel=0.01
     )
+
+
+@pytest.mark.parametrize("dominance", [1.2, 3.0, 100.0])
+def test_a_matrix_that_outweighs_the_others_is_slowed_by_the_square_of_its_excess(dominance):
+    model = nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(3))).double()
+    for layer in model:
+        nn.init.eye_(layer.weight)
+    optimizer = LHOpt(model, 66, policy=None, lr=1e-6, weight_decay=0, damp_dominant=True)
+    for _ in range(5):
+        before = [layer.weight.detach().clone() for layer in model]
+        for layer, size in zip(model, (2 * dominance, 1, 1), strict=True):
+            layer.weight.grad = torch.full_like(layer.weight, size)
+        optimizer.step()
+    first, second, _ = ((m.weight - w).norm().item() for m, w in zip(model, before, strict=True))
+    assert second / first == pytest.approx(np.clip((dominance / 1.5) ** 2, 1, 50), rel=0.02)
+
+
+def test_a_head_inside_a_part_is_found_before_the_last_matrix():
+    model = nn.ModuleDict({"net": nn.ModuleDict({"head": nn.Linear(4, 4)}), "expert": nn.Linear(4, 4)})
+    assert [slot.role for slot in model_slots(model)][::2] == ["head", "hidden"]
