@@ -186,7 +186,8 @@ def capture(
         graph.recompile()
         try:
             kernel = Kernel(graph, example, stacked, tools)
-            kernel(*tensors)
+            with torch.no_grad():
+                _check_agreement([output[0] for output in kernel(*tensors)], graph(*example))
             return kernel
         except (Unsupported, Refused) as reason:
             _log.info("The pass is not compiled: %s.", reason)
@@ -197,6 +198,15 @@ def capture(
         vectorised = make_fx(lambda *given: [t.contiguous() for t in every(*given)])(*tensors)
         streamline(_pruned(vectorised), tensors)
     return _pruned(vectorised).forward
+
+
+def _check_agreement(ours: Sequence[Tensor], torchs: Sequence[Tensor]) -> None:
+    """Users' models combine operators in ways that no test has, so each compiled pass is tried against torch's once."""
+    errors = torch.tensor([(a.double() - b.double()).norm() for a, b in zip(ours, torchs, strict=True)])
+    sizes = torch.tensor([output.double().norm() for output in torchs])
+    # A gradient that is zero in theory is all rounding error.
+    if (~(errors <= 1e-2 * sizes + 1e-5 * sizes.max()) & sizes.isfinite().all()).any():
+        raise Unsupported("its results differ from torch's")
 
 
 @contextmanager

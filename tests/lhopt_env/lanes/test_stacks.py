@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 
+from lhopt_env.lanes import pointwise
 from lhopt_env.lanes.compiler import FEWEST_MEMBERS
 from lhopt_env.lanes.kernel import Kernel
 from lhopt_env.lanes.toolchain import toolchain
@@ -68,6 +69,14 @@ def test_a_pass_that_cannot_be_compiled_is_still_stacked(caplog):
     with caplog.at_level(logging.INFO, "lhopt_env"):
         assert np.isfinite(play(task)).all()
     assert "The pass is not compiled" in caplog.text
+
+
+def test_a_pass_that_compiles_wrongly_is_left_to_torch(monkeypatch, caplog):
+    monkeypatch.setitem(pointwise._TEMPLATES, "tanh", ("{0}", {"self": None}))
+    task = labelled(lambda: models.mlp((5, 4, 3), nn.Tanh), 5)
+    with caplog.at_level(logging.INFO, "lhopt_env"):
+        np.testing.assert_allclose(play(task), play(task, compile=False), atol=2e-3)
+    assert "differ from torch's" in caplog.text
 
 
 def test_a_label_out_of_range_raises_torchs_own_error():
