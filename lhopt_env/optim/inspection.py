@@ -14,8 +14,10 @@ TRAINED_STRUCTURE = 1.2
 CEILING = 0.08
 # A longer run has time to go slowly, and more steps in which to forget. Its ceiling falls with the fourth root.
 SHORT_RUN = 100
-# A matrix this close to 1, or all zero, has not been trained at all.
+# A matrix this close to 1, or all zero, may not have been trained at all.
 FRESH_STRUCTURE = 1.03
+# A low-rank adapter is at least this many times as long as it is wide.
+ADAPTER_SHAPE = 8
 # Multiples of that ceiling at which a role starts: where it is trained, and where it is fresh. A rare word's row takes
 # full steps on few examples. A new head or adapter has nothing to forget, but can still drown what lies below it.
 _STARTS = {"hidden": (1, 8), "embedding": (0.25, 1), "head": (0.25, 32), "vector": (1, 1)}
@@ -58,6 +60,15 @@ def _typical(values: np.ndarray, sizes: np.ndarray, otherwise: float) -> np.ndar
     return np.where(counts.any(1), np.exp(logs), otherwise)
 
 
+def _fresh(slots: Sequence[Slot], structures: np.ndarray) -> np.ndarray:
+    """`[members, slots]`. Trained attention can look random too, so a hidden matrix must also be where new ones go."""
+    roles = np.array([slot.role for slot in slots])
+    random = (structures < FRESH_STRUCTURE) & (roles != "vector")
+    trained_later = np.cumsum((~random & (roles == "hidden"))[:, ::-1], axis=1)[:, ::-1] > 0
+    thin = np.array([max(slot.matrix) >= ADAPTER_SHAPE * min(slot.matrix) for slot in slots])
+    return random & ((roles != "hidden") | thin | ~trained_later)
+
+
 @torch.no_grad()
 def inspect(slots: Sequence[Slot], members: int, budget: int) -> Inspection:
     ww, structures = np.zeros((2, members, len(slots)))
@@ -79,8 +90,10 @@ def inspect(slots: Sequence[Slot], members: int, budget: int) -> Inspection:
     typical = _typical(structures, sizes * (roles == "hidden"), 1.0)
     width = _typical(np.array([[min(slot.matrix) for slot in slots]]), sizes * telling, 1.0)
     pretrained = typical > TRAINED_STRUCTURE
-    fresh = (structures < FRESH_STRUCTURE) & (roles != "vector")
-    trained_starts, fresh_starts = np.array([_STARTS[slot.role] for slot in slots]).T
+    fresh = _fresh(slots, structures)
+    # A head of one row shows no structure, so it may have been trained.
+    kinds = ("hidden" if slot.role == "head" and min(slot.matrix) < 2 else slot.role for slot in slots)
+    trained_starts, fresh_starts = np.array([_STARTS[kind] for kind in kinds]).T
     multiple = np.where(pretrained[:, None], np.where(fresh, fresh_starts, trained_starts), 1)
     ceiling = pretrained * CEILING * unit / np.sqrt(width) * min(1, SHORT_RUN / budget) ** 0.25
     return Inspection(ww, unit, typical, ceiling, fresh, multiple)

@@ -6,7 +6,7 @@ from torch import nn
 
 from lhopt_env import LHOpt
 from lhopt_env.optim.clock import LONGEST_WINDOW, Clock, trapezoid
-from lhopt_env.optim.inspection import structure
+from lhopt_env.optim.inspection import inspect, structure
 from lhopt_env.optim.prefixes import ALIASES, PREFIXES
 from lhopt_env.optim.slots import model_slots
 from lhopt_env.tasks.job import Job
@@ -176,3 +176,11 @@ def test_a_matrix_that_outweighs_the_others_is_slowed_by_the_square_of_its_exces
 def test_a_head_inside_a_part_is_found_before_the_last_matrix():
     model = nn.ModuleDict({"net": nn.ModuleDict({"head": nn.Linear(4, 4)}), "expert": nn.Linear(4, 4)})
     assert [slot.role for slot in model_slots(model)][::2] == ["head", "hidden"]
+
+
+def test_a_random_looking_matrix_is_fresh_only_as_an_adapter_or_after_the_trained_ones():
+    torch.manual_seed(0)
+    shapes = {"value": (64, 64), "adapter": (64, 8), "trained": (64, 256), "new": (64, 64), "head": (64, 1)}
+    model = nn.ModuleDict({name: nn.Linear(*shape, bias=False) for name, shape in shapes.items()})
+    model.trained.weight.data = torch.randn(256, 4) @ torch.randn(4, 64)
+    assert inspect(model_slots(model), 1, 100).multiple.tolist() == [[1, 8, 1, 8, 8]]
