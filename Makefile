@@ -1,7 +1,7 @@
 BIN := .venv/bin
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: demo test
+.PHONY: demo test lint pytest
 
 demo: .venv/installed
 	$(BIN)/lhopt train --recipe demo --out $(DEMO)
@@ -9,9 +9,14 @@ demo: .venv/installed
 	$(BIN)/python -m benchmarks.demo $(DEMO)/policy.safetensors
 
 test: .venv/installed-dev
+	$(MAKE) -j2 lint pytest
+
+lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+pytest: .venv/installed-dev
 	$(BIN)/pytest -q -n 2 --dist loadgroup
 
 $(BIN)/python:
@@ -22,5 +27,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
+	$(BIN)/pip install -q --no-compile -c constraints.txt -e '.[dev]'
 	touch $@ .venv/installed

@@ -203,7 +203,11 @@ def check_a_model_of_one_rank_needs_no_other():
 def check_statistics_cost_one_small_all_reduce_a_sample():
     for how in HOWS:
         model = build(how)
-        optimizer = LHOpt(model, STEPS, policy=Steering(observers=("log-noise-scale", "cosine-gradient-update")))
+        # An accumulated gradient would need a norm of its own.
+        policy = Steering(
+            observers=("log-noise-scale", "cosine-gradient-update"), actions=("lr", "momentum", "adam-eps")
+        )
+        optimizer = LHOpt(model, STEPS, policy=policy)
         watcher = optimizer._core.watcher
         with counting() as calls, mock.patch.object(watcher, "sample", wraps=watcher.sample) as sample:
             train(model, optimizer, how)
