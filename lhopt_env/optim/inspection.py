@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from lhopt_env.optim.slots import Slot
+from observers.statistics import ratio
 
 # Random matrices have a structure of 1. The pretrained MiniLM measures 1.9.
 TRAINED_STRUCTURE = 1.2
@@ -22,6 +23,8 @@ ADAPTER_SHAPE = 8
 # full steps on few examples. A new head or adapter has nothing to forget, but can still drown what lies below it.
 _STARTS = {"hidden": (1, 8), "embedding": (0.25, 1), "head": (0.25, 32), "vector": (1, 1)}
 FRESH_HEADROOM = 4
+# In units of its own RMS, a fresh matrix starts no higher than a run from scratch goes. The trained ones may be larger.
+FRESH_RATE = 0.25
 
 
 class Inspection(NamedTuple):
@@ -94,6 +97,7 @@ def inspect(slots: Sequence[Slot], members: int, budget: int) -> Inspection:
     # A head of one row shows no structure, so it may have been trained.
     kinds = ("hidden" if slot.role == "head" and min(slot.matrix) < 2 else slot.role for slot in slots)
     trained_starts, fresh_starts = np.array([_STARTS[kind] for kind in kinds]).T
-    multiple = np.where(pretrained[:, None], np.where(fresh, fresh_starts, trained_starts), 1)
     ceiling = pretrained * CEILING * unit / np.sqrt(width) * min(1, SHORT_RUN / budget) ** 0.25
+    most = np.where(rms > 0, np.maximum(ratio(FRESH_RATE * rms, ceiling[:, None]), 1), np.inf)
+    multiple = np.where(pretrained[:, None], np.where(fresh, np.minimum(fresh_starts, most), trained_starts), 1)
     return Inspection(ww, unit, typical, ceiling, fresh, multiple)

@@ -182,5 +182,10 @@ def test_a_random_looking_matrix_is_fresh_only_as_an_adapter_or_after_the_traine
     torch.manual_seed(0)
     shapes = {"value": (64, 64), "adapter": (64, 8), "trained": (64, 256), "new": (64, 64), "head": (64, 1)}
     model = nn.ModuleDict({name: nn.Linear(*shape, bias=False) for name, shape in shapes.items()})
-    model.trained.weight.data = torch.randn(256, 4) @ torch.randn(4, 64)
-    assert inspect(model_slots(model), 1, 100).multiple.tolist() == [[1, 8, 1, 8, 8]]
+    model.trained.weight.data = 0.02 * torch.randn(256, 4) @ torch.randn(4, 64)
+    found = inspect(model_slots(model), 1, 100)
+    assert found.multiple.tolist() == [[1, 8, 1, 8, 8]]
+    assert inspect(model_slots(model), 1, 1600).ceiling == pytest.approx(found.ceiling / 2)
+    # Small weights of its own hold a fresh matrix back.
+    nn.init.constant_(model.head.weight, 8 * found.ceiling[0])
+    assert inspect(model_slots(model), 1, 100).multiple[0, -1] == pytest.approx(2)
