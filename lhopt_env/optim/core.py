@@ -44,7 +44,7 @@ class InnerOptimizer:
     ) -> None:
         self.slots, self.members, self.settings = slots, members, settings
         self.clock = Clock(budget, settings.decisions, settings.update_cost)
-        self.hyper = Hyperparameters(slots, members, settings)
+        self.hyper = Hyperparameters(slots, members, budget, settings)
         self.dropouts = Dropouts(model, self.hyper.actions)
         self.updater = Updater(slots, members, settings, self.hyper, compiler)
         self.watcher = Watcher(slots, members, settings, self.updater)

@@ -20,6 +20,8 @@ _OTHER_REACH = math.log(100)
 # A matrix is damped once its |g| |w| is this many times that of all others together. Less would touch healthy models.
 DOMINANT = 1.5
 MOST_DAMPING = 50
+# A longer run than policies train on gives the same decay more steps to act in.
+LONG_RUN, DISCOUNT_POWER = 3000, 1 / 3
 
 
 class Hyperparameters:
@@ -28,7 +30,8 @@ class Hyperparameters:
     After `refresh`, `values[prefix]` is `[members, slots]` and holds what is multiplied: for a beta, `1 - beta`.
     """
 
-    def __init__(self, slots: Sequence[Slot], members: int, settings: OptimSettings) -> None:
+    def __init__(self, slots: Sequence[Slot], members: int, budget: int, settings: OptimSettings) -> None:
+        self._log_discount = DISCOUNT_POWER * math.log(max(1, budget / LONG_RUN))
         self._slots, self._settings = slots, settings
         self.actions = [parse_action(name) for name in settings.actions]
         self.largest_move = np.array([action.log_factors[-1] for action in self.actions])
@@ -123,6 +126,9 @@ class Hyperparameters:
             if inside is not None:
                 logs[action.prefix.name] += book.log[:, index, None] * inside
         logs["weight-decay"] *= ~self._kept_decay
+        if (most := self._settings.most_decay) is not None:
+            log = logs["weight-decay"]
+            logs["weight-decay"] = np.minimum(log, np.clip(log - self._log_discount, 0, math.log(most)))
         # Decay would wear away what a pretrained matrix knows.
         logs["weight-decay"] = np.where(book.trained, np.minimum(logs["weight-decay"], 0), logs["weight-decay"])
         own = {"lr": book.rates, "weight-decay": book.decays}
@@ -138,6 +144,9 @@ class Hyperparameters:
         counted = [other.prefix == action.prefix and other.scope in (None, action.scope) for other in self.actions]
         return self.book.log @ counted
 
+    def _limits(self, prefix: str) -> bool:
+        return prefix == "weight-decay" and self._settings.most_decay is not None
+
     def report(self, dropout: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         """`[members]` for each action: the value in its scope, before the base schedule."""
         report = {}
@@ -147,7 +156,7 @@ class Hyperparameters:
                 value = dropout[action.name]
             elif name == "gradient-accumulation":
                 value = self.accumulation.astype(int)
-            elif action.scope is not None and inside.any():
+            elif (action.scope is not None or self._limits(name)) and inside.any():
                 value = self.values[name][:, inside].max(1)
             else:
                 value = self._bounded(name, self._start_of(name), self.log_multiplier(action))

@@ -52,6 +52,8 @@ class PolicySettings(Settings):
     """Measure epsilon and SGD's step in running gradient sizes, so that the unit of the loss does not matter."""
     relative_decay: float = Field(1e-3, ge=0)
     """Unless weight_decay is given, matrices decay by this over the starting RMS of the hidden weights."""
+    most_decay: float | None = Field(None, ge=1)
+    """The most that actions multiply the decay by. With it, a raise also counts for less in a long run."""
     clipping: Literal["relative", "norm", "value", "none"] = "relative"
     """Clip the global norm relative to its running value, the global norm, each value, or nothing."""
     grad_norm_clip: float = Field(1.5, gt=0)

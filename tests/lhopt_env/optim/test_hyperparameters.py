@@ -189,3 +189,16 @@ def test_a_random_looking_matrix_is_fresh_only_as_an_adapter_or_after_the_traine
     # Small weights of its own hold a fresh matrix back.
     nn.init.constant_(model.head.weight, 8 * found.ceiling[0])
     assert inspect(model_slots(model), 1, 100).multiple[0, -1] == pytest.approx(2)
+
+
+@pytest.mark.parametrize(
+    ("steps", "move", "factor"), [(100, 0.4, 3), (100, 0.1, np.e), (100, -0.1, 1 / np.e), (24_000, 0.1, np.e / 2)]
+)
+def test_a_raise_of_the_decay_is_limited_and_counts_for_less_in_a_long_run(steps, move, factor):
+    model = nn.Linear(4, 4)
+    optimizer = LHOpt(model, steps, policy=Always(move, actions=["weight-decay"], most_decay=3, decisions=2000))
+    start = optimizer.hyperparameters["weight-decay"]
+    while len(optimizer.history) < 10:
+        model(torch.ones(4)).sum().backward()
+        optimizer.step()
+    assert optimizer.hyperparameters["weight-decay"] == pytest.approx(factor * start)
