@@ -16,6 +16,7 @@ from lhopt_env.optim.dropout import Dropouts
 from lhopt_env.optim.hyperparameters import Hyperparameters
 from lhopt_env.optim.inspection import inspect
 from lhopt_env.optim.ledger import Ledger, every, resident, some
+from lhopt_env.optim.lift import lift_moves
 from lhopt_env.optim.repeats import Repeats
 from lhopt_env.optim.resident import possibly
 from lhopt_env.optim.settings import OptimSettings, as_tracker
@@ -250,12 +251,19 @@ class InnerOptimizer:
         book.window = np.minimum(book.window + rows, self.clock.decisions)
         if self.settings.damp_dominant:
             self.hyper.damp(self.watcher.sensitivity(), rows)
+        if some(pretrained := rows & self.hyper.book.ceilings.any(1)):
+            self._lift(pretrained)
         self.hyper.move(moves * (rows & ~self.blind)[:, None], self.clock.share[book.window.astype(int)])
         self.watcher.next_window(rows)
         self.trends.next_window(rows)
         if self.members == 1:
             self.dropouts.apply(self.hyper.book.log)
         self._read_clock()
+
+    def _lift(self, rows: np.ndarray) -> None:
+        repeated = np.zeros_like(rows) if self.repeats is None else self.repeats.book.rate > 0
+        moves = lift_moves(self.watcher.alignment(), repeated, self.schedule(self.position), self.trends.steps)
+        self.hyper.lift(moves * rows, self.watcher.sampled)
 
     def hyperparameters(self) -> dict[str, np.ndarray]:
         """`[members]` for each action name."""

@@ -7,6 +7,7 @@ import numpy as np
 
 from lhopt_env.optim.inspection import FRESH_HEADROOM, Inspection
 from lhopt_env.optim.ledger import Ledger
+from lhopt_env.optim.lift import MOST_LIFT
 from lhopt_env.optim.prefixes import PREFIXES, Action, parse_action
 from lhopt_env.optim.settings import OptimSettings
 from lhopt_env.optim.slots import Slot, membership
@@ -40,7 +41,7 @@ class Hyperparameters:
         self._inside = [None if a.prefix.name == "dropout" else membership(slots, a.scope) for a in self.actions]
         self._kept_decay = np.array([slot.weight_decay is not None for slot in slots])
         each = (len(slots),)
-        per_slot = dict.fromkeys(("rates", "decays", "ceilings", "trained", "log_damping"), each)
+        per_slot = dict.fromkeys(("rates", "decays", "ceilings", "trained", "log_damping", "log_lift"), each)
         self.book = Ledger(members, log=(len(self.actions),), lr=(), decay=(), **per_slot)
         self.values: dict[str, np.ndarray] = {}
 
@@ -119,6 +120,15 @@ class Hyperparameters:
         excess = ratio(sensitivity * (roles == "hidden"), DOMINANT * others)
         self.book.log_damping[rows] = np.log(np.clip(excess**2, 1, MOST_DAMPING))[rows]
 
+    def lift(self, moves: np.ndarray, learning: np.ndarray) -> None:
+        """Applies `[members]` log-factors to the lift of the `[members, slots]` that have had gradients."""
+        book, trained = self.book, self.book.trained > 0
+        matrices = np.array([slot.role != "vector" for slot in self._slots])
+        # Fresh matrices start high, so they rise only where no trained one learns.
+        rising = trained | ~(trained & learning & matrices).any(1, keepdims=True)
+        moves = np.where(rising, moves[:, None], np.minimum(moves[:, None], 0))
+        book.log_lift = np.clip(book.log_lift + moves * learning, 0, math.log(MOST_LIFT))
+
     def refresh(self) -> None:
         book = self.book
         logs = {prefix: np.zeros_like(book.rates) for prefix in PREFIXES if prefix != "dropout"}
@@ -131,11 +141,14 @@ class Hyperparameters:
             logs["weight-decay"] = np.minimum(log, np.clip(log - self._log_discount, 0, math.log(most)))
         # Decay would wear away what a pretrained matrix knows.
         logs["weight-decay"] = np.where(book.trained, np.minimum(logs["weight-decay"], 0), logs["weight-decay"])
+        # A lift is for learning faster, and not for shrinking faster.
+        logs["weight-decay"] -= book.log_lift * ~self._kept_decay
         own = {"lr": book.rates, "weight-decay": book.decays}
         for prefix, log in logs.items():
             start = own[prefix] if prefix in own else self._start_of(prefix)[:, None]
             self.values[prefix] = self._bounded(prefix, start, log)
         self.values["lr"] = np.minimum(self.values["lr"], np.where(book.ceilings > 0, book.ceilings, np.inf))
+        self.values["lr"] = self.values["lr"] * np.exp(book.log_lift)
         self.damped_rates = self.values["lr"] * np.exp(-book.log_damping)
         self.accumulation = np.rint(self.values["gradient-accumulation"][:, 0])
 
@@ -160,5 +173,6 @@ class Hyperparameters:
                 value = self.values[name][:, inside].max(1)
             else:
                 value = self._bounded(name, self._start_of(name), self.log_multiplier(action))
+                value = value * np.exp(self.book.log_lift.max(1)) if name == "lr" else value
             report[action.name] = 1 - value if action.prefix.complement else value
         return report

@@ -17,6 +17,8 @@ CEILING = 0.08
 SHORT_RUN = 100
 # A matrix this close to 1, or all zero, may not have been trained at all.
 FRESH_STRUCTURE = 1.03
+# In a small one, chance gives a standard deviation of 2 / (rows + columns). This many of them still count as close.
+FRESH_DEVIATIONS = 3
 # A low-rank adapter is at least this many times as long as it is wide.
 ADAPTER_SHAPE = 8
 # Multiples of that ceiling at which a role starts: where it is trained, and where it is fresh. A rare word's row takes
@@ -66,7 +68,8 @@ def _typical(values: np.ndarray, sizes: np.ndarray, otherwise: float) -> np.ndar
 def _fresh(slots: Sequence[Slot], structures: np.ndarray) -> np.ndarray:
     """`[members, slots]`. Trained attention can look random too, so a hidden matrix must also be where new ones go."""
     roles = np.array([slot.role for slot in slots])
-    random = (structures < FRESH_STRUCTURE) & (roles != "vector")
+    by_chance = np.array([1 + FRESH_DEVIATIONS * 2 / max(1, sum(slot.matrix)) for slot in slots])
+    random = (structures < np.maximum(FRESH_STRUCTURE, by_chance)) & (roles != "vector")
     trained_later = np.cumsum((~random & (roles == "hidden"))[:, ::-1], axis=1)[:, ::-1] > 0
     thin = np.array([max(slot.matrix) >= ADAPTER_SHAPE * min(slot.matrix) for slot in slots])
     return random & ((roles != "hidden") | thin | ~trained_later)

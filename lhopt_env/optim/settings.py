@@ -63,7 +63,7 @@ class PolicySettings(Settings):
     damp_dominant: bool = False
     """Slow a hidden matrix that outweighs all others in |g| |w|, as a first layer on unscaled inputs does."""
     protect_pretrained: bool = False
-    """Put a ceiling on the rate when the starting weights look trained."""
+    """When the starting weights look trained, keep the rate low unless the gradients keep asking for more."""
 
     @property
     def module_scopes(self) -> set[str]:

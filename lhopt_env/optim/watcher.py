@@ -12,7 +12,7 @@ from lhopt_env.optim.resident import as_array, as_tensor
 from lhopt_env.optim.settings import OptimSettings, as_tracker
 from lhopt_env.optim.slots import Slot, membership
 from lhopt_env.optim.updater import Gradients, Updater
-from observers.statistics import ratio
+from observers.statistics import cosine_gradient_update, ratio
 from observers.summaries import FIELDS, KINDS, summarise
 from observers.sums import Sums, arrange, by_scope, dot_products, in_units_of, with_optional
 from observers.trackers import Observation, Snapshot
@@ -135,6 +135,18 @@ class Watcher:
         """`[members, slots]`: |g| |w| in a common unit. It bounds what a relative change of a slot does to the loss."""
         sums = Sums(*self.book.sums.transpose(2, 0, 1))
         return np.sqrt(sums.gg * sums.ww)
+
+    @property
+    def sampled(self) -> np.ndarray:
+        """`[members, slots]`: which have had a gradient in a sample."""
+        return self.book.sums[..., _SIZE] > 0
+
+    def alignment(self) -> np.ndarray:
+        """`[members]`: the cosine of gradient and last update, over the hidden matrices or, if none learns, over all."""
+        scopes = np.stack([membership(self._slots, "hidden"), membership(self._slots, "all")], axis=1)
+        sums = by_scope(self.book.sums, scopes.astype(float))
+        hidden, overall = cosine_gradient_update(sums).T
+        return np.where(sums.size[:, 0] > 0, hidden, overall)
 
     def next_window(self, rows: np.ndarray) -> None:
         self.book.sums[rows] *= self._settings.statistics_memory
