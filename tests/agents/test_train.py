@@ -1,9 +1,11 @@
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -68,6 +70,16 @@ def test_a_run_is_repeatable_kept_from_harm_and_can_be_continued(mine, tiny, in_
     (mine / "a/checkpoint.pt").write_bytes(b"cut short")
     with pytest.raises(ValueError, match="is damaged"):
         train(out="a", resume=True)
+
+
+def test_a_checkpoint_of_the_first_release_resumes(tmp_path, in_process):
+    released = Path(__file__).with_name("released") / "checkpoint-1.pt"
+    shutil.copy(released, tmp_path / "checkpoint.pt")
+    tally = train(out=tmp_path, resume=True, episodes=6, ppo_lr=1e-9, workers=1)
+    assert (tally.episodes, tally.updates) == (30, 2)
+    before, after = (torch.load(path, weights_only=True) for path in (released, tmp_path / "checkpoint.pt"))
+    torch.testing.assert_close(after["network"], before["network"])
+    assert after["optimizer"]["state"][0]["step"] == 2 * before["optimizer"]["state"][0]["step"]
 
 
 def test_imitation_gives_a_controller_that_finds_its_update_size(mine, tiny, in_process):
