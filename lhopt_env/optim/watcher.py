@@ -142,7 +142,7 @@ class Watcher:
         return self.book.sums[..., _SIZE] > 0
 
     def alignment(self) -> np.ndarray:
-        """`[members]`: the cosine of gradient and last update, over the hidden matrices or, if none learns, over all."""
+        """`[members]`: the cosine of gradient and last update: of the hidden matrices or, if none learns, of all."""
         scopes = np.stack([membership(self._slots, "hidden"), membership(self._slots, "all")], axis=1)
         sums = by_scope(self.book.sums, scopes.astype(float))
         hidden, overall = cosine_gradient_update(sums).T
