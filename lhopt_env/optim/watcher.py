@@ -145,8 +145,8 @@ class Watcher:
         """`[members]`: the cosine of gradient and last update: of the hidden matrices or, if none learns, of all."""
         scopes = np.stack([membership(self._slots, "hidden"), membership(self._slots, "all")], axis=1)
         sums = by_scope(self.book.sums, scopes.astype(float))
-        hidden, overall = cosine_gradient_update(sums).T
-        return np.where(sums.size[:, 0] > 0, hidden, overall)
+        cosines = cosine_gradient_update(sums)
+        return np.where(sums.size[:, 0] > 0, cosines[:, 0], cosines[:, 1])
 
     def next_window(self, rows: np.ndarray) -> None:
         self.book.sums[rows] *= self._settings.statistics_memory
