@@ -40,6 +40,7 @@ class Hyperparameters:
         # Dropout lives in modules, not in slots.
         self._inside = [None if a.prefix.name == "dropout" else membership(slots, a.scope) for a in self.actions]
         self._kept_decay = np.array([slot.weight_decay is not None for slot in slots])
+        self._matrices, self._hidden = ~membership(slots, "vector"), membership(slots, "hidden")
         each = (len(slots),)
         per_slot = dict.fromkeys(("rates", "decays", "ceilings", "trained", "log_damping", "log_lift"), each)
         self.book = Ledger(members, log=(len(self.actions),), lr=(), decay=(), **per_slot)
@@ -115,17 +116,15 @@ class Hyperparameters:
 
     def damp(self, sensitivity: np.ndarray, rows: np.ndarray) -> None:
         """Divides a dominant matrix's rate by the square of its excess in `[members, slots]` |g| |w|."""
-        roles = np.array([slot.role for slot in self._slots])
-        others = (sensitivity * (roles != "vector")).sum(1, keepdims=True) - sensitivity
-        excess = ratio(sensitivity * (roles == "hidden"), DOMINANT * others)
+        others = (sensitivity * self._matrices).sum(1, keepdims=True) - sensitivity
+        excess = ratio(sensitivity * self._hidden, DOMINANT * others)
         self.book.log_damping[rows] = np.log(np.clip(excess**2, 1, MOST_DAMPING))[rows]
 
     def lift(self, moves: np.ndarray, learning: np.ndarray) -> None:
         """Applies `[members]` log-factors to the lift of the `[members, slots]` that have had gradients."""
         book, trained = self.book, self.book.trained > 0
-        matrices = np.array([slot.role != "vector" for slot in self._slots])
         # Fresh matrices start high, so they rise only where no trained one learns.
-        rising = trained | ~(trained & learning & matrices).any(1, keepdims=True)
+        rising = trained | ~(trained & learning & self._matrices).any(1, keepdims=True)
         moves = np.where(rising, moves[:, None], np.minimum(moves[:, None], 0))
         book.log_lift = np.clip(book.log_lift + moves * learning, 0, math.log(MOST_LIFT))
 
