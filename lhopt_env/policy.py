@@ -131,7 +131,8 @@ class Policy:
                 weights = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
             if stored["format"] != FORMAT:
                 raise ValueError(f"Its format is version {stored['format']}, and this release reads version {FORMAT}.")
-            policy = cls(PolicySettings.parse(**stored["settings"]), weights)
+            # A file from before this setting would read a model with no hidden matrix as one that is blowing up.
+            policy = cls(PolicySettings.parse(**{"stand_ins": True} | stored["settings"]), weights)
             described = policy._description()
             if stored["weights_sha256"] != described["weights_sha256"]:
                 raise ValueError("It is damaged: its weights do not match their checksum.")

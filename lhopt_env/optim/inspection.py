@@ -9,6 +9,8 @@ import torch
 from lhopt_env.optim.slots import Slot
 from observers.statistics import ratio
 
+# Stands for the size of weights that all start at zero.
+USUAL_RMS = 0.1
 # Random matrices have a structure of 1. The pretrained MiniLM measures 1.9.
 TRAINED_STRUCTURE = 1.2
 # The ceiling on a pretrained model's rate is this times RMS(w) / sqrt(width). More learns faster, and forgets more.
@@ -92,7 +94,7 @@ def inspect(slots: Sequence[Slot], members: int, budget: int) -> Inspection:
     roles = np.array([slot.role for slot in slots])
     rms = np.sqrt(ww / np.maximum(sizes, 1))
     telling = next((chosen for role in ("hidden", "head") if rms[:, (chosen := roles == role)].any()), sizes > 0)
-    unit = _typical(rms, sizes * telling, 0.1)
+    unit = _typical(rms, sizes * telling, USUAL_RMS)
     typical = _typical(structures, sizes * (roles == "hidden"), 1.0)
     width = _typical(np.array([[min(slot.matrix) for slot in slots]]), sizes * telling, 1.0)
     pretrained = typical > TRAINED_STRUCTURE

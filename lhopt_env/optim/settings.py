@@ -26,6 +26,8 @@ class PolicySettings(Settings):
     """The trackers that make up the observation."""
     scopes: tuple[str, ...] = Field(ROLES, min_length=1)
     """The scopes that trackers report on: roles, modules or "all"."""
+    stand_ins: bool = False
+    """Where no hidden matrix learns, the scope hidden reads the role that does. Weights of zero get a usual size."""
     statistics_memory: float = Field(0.5, ge=0, le=1)
     """The weight that earlier samples keep at each decision. More is smoother, and slower to react."""
     variance_threshold: float = Field(1e-6, ge=0)

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from lhopt_env.optim.hyperparameters import Hyperparameters
+from lhopt_env.optim.inspection import USUAL_RMS
 from lhopt_env.optim.ledger import Ledger, every
 from lhopt_env.optim.resident import as_array, as_tensor
 from lhopt_env.optim.settings import OptimSettings, as_tracker
-from lhopt_env.optim.slots import Slot, membership
+from lhopt_env.optim.slots import ROLES, Slot, membership
 from lhopt_env.optim.updater import Gradients, Updater
 from observers.statistics import cosine_gradient_update, ratio
 from observers.summaries import FIELDS, KINDS, summarise
@@ -155,10 +156,17 @@ class Watcher:
     def observe(self, hyper: Hyperparameters, run: dict[str, np.ndarray]) -> np.ndarray:
         book = self.book
         samples = ratio(book.sums[..., _SIZE], self._sizes)
+        sums, first_ww, scopes = book.sums, book.first_ww * samples, self._membership
+        if self._settings.stand_ins:
+            roles = (membership(self._slots, role) & self.sampled.any(0) for role in ROLES)
+            leading = next((inside for inside in roles if inside.any()), self.sampled.any(0))
+            scopes = np.where(np.array(self._settings.scopes) == "hidden", leading[:, None], scopes)
+            from_zero = (first_ww @ leading == 0)[:, None] * USUAL_RMS**2 * sums[..., _SIZE] * (first_ww == 0)
+            sums, first_ww = sums + from_zero[..., None] * (np.array(Sums._fields) == "ww"), first_ww + from_zero
         snapshot = Snapshot(
-            sums=by_scope(book.sums, self._membership),
-            step_squared=(hyper.values["lr"] ** 2 * book.sums[..., _UU]) @ self._membership,
-            first_ww=(book.first_ww * samples) @ self._membership,
+            sums=by_scope(sums, scopes),
+            step_squared=(hyper.values["lr"] ** 2 * sums[..., _UU]) @ scopes,
+            first_ww=first_ww @ scopes,
             run=run,
             hyperparameters=hyper.book.log[:, ~hyper.is_rate],
             summaries={kind: book.summaries[:, which].copy() for which, kind in enumerate(self.kinds)},
