@@ -1,0 +1,129 @@
+"""Small runs through the public interface. Run as a script under a release, this stores what that release gives.
+
+    python tests/released/scenarios.py FOLDER
+
+FOLDER must hold the release's shipped policies. Its files are never made again.
+"""
+
+import json
+import math
+import sys
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import nn
+
+from lhopt_env import LHOpt, Policy, Task
+
+RULES = ("adamw", "sgd", "muon", "shampoo")
+STEPS, STOP = 60, 29
+ACTIONS = ["lr", "lr-head", "momentum", "weight-decay", "gradient-accumulation"]
+
+
+class Net(nn.Module):
+    """Has every role, a matrix shape that occurs twice, and a buffer. Its weights come from NumPy's stable stream."""
+
+    def __init__(self, kind="new"):
+        super().__init__()
+        # Frozen weights count towards the size from which Shampoo's state is compact.
+        self.unused = nn.Parameter(torch.zeros(250_000 * (kind == "large")), requires_grad=False)
+        layers = [nn.Embedding(9, 16), nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 16, bias=False), nn.BatchNorm1d(16)]
+        self.layers = nn.Sequential(*layers, nn.Tanh(), nn.Linear(16, 9))
+        rng = np.random.RandomState(0)
+        for weight in self.layers.parameters():
+            values = rng.normal(0, 0.3, weight.shape)
+            if kind == "pretrained" and weight.shape == (16, 16):
+                values += 0.3 * np.outer(*rng.normal(size=(2, 16)))
+            weight.data = torch.from_numpy(values).float()
+
+    def forward(self, tokens):
+        return self.layers(tokens)
+
+
+def batch(step):
+    rng = np.random.RandomState(step)
+    tokens = rng.randint(9, size=32)
+    return [torch.from_numpy(tokens), torch.from_numpy(tokens * rng.randint(2, 4, 32) % 9)]
+
+
+def loss_of(model, batch):
+    return nn.functional.cross_entropy(model(batch[0]), batch[1])
+
+
+class Steering:
+    """Its moves depend on every observation."""
+
+    def __init__(self, rule):
+        self.settings = {"rule": rule, "actions": ACTIONS, "decisions": 8}
+
+    def act(self, observation):
+        return 0.3 * np.tanh(np.random.RandomState(0).normal(size=(5, len(observation))) @ observation / 10)
+
+
+LOOPS = {rule: (rule, "new") for rule in RULES} | {
+    f"shipped-{rule}-{kind}": (rule, kind)
+    for rule, kind in (
+        ("adamw", "new"),
+        ("adamw", "pretrained"),
+        ("muon", "new"),
+        ("shampoo", "new"),
+        ("shampoo", "large"),
+    )
+}
+
+
+def begin(name, folder):
+    rule, kind = LOOPS[name]
+    model = Net(kind).double()
+    if name in RULES:
+        return model, LHOpt(model, STEPS, policy=Steering(rule), accumulation=3, lr=0.01)
+    return model, LHOpt(model, STEPS, policy=Policy.load(folder / f"{rule}.safetensors"))
+
+
+def train(model, optimizer, steps):
+    for step in steps:
+        loss = loss_of(model, batch(step)) * (math.nan if step % 17 == 7 else 1)
+        loss.backward()
+        optimizer.step(loss=loss)
+        optimizer.zero_grad()
+    return {
+        "weights": nn.utils.parameters_to_vector(model.layers.parameters()).tolist(),
+        "observations": [list(entry["observation"].values()) for entry in optimizer.history],
+        "hyperparameters": [list(entry["hyperparameters"].values()) for entry in optimizer.history],
+        "counts": [optimizer.skipped_steps, *(entry["step"] for entry in optimizer.history)],
+    }
+
+
+def play(rule, members):
+    """A single environment's episode, or a population's."""
+    task = Task(Net, loss_of, [batch(step) for step in range(25)], [batch(99)], steps=STEPS, fault_rate=0.1)
+    settings = {"task": task, "rule": rule, "actions": ACTIONS, "decisions": 6, "update_cost": 0.5, "lr": 0.005}
+    env = gym.make_vec("LHOpt-v0", members, **settings) if members else gym.make("LHOpt-v0", **settings)
+    record, rng = {"observations": [env.reset(seed=1)[0]], "rewards": [], "counts": []}, np.random.RandomState(0)
+    for _ in range(6):
+        observation, reward, terminated, _, info = env.step(rng.randint([7, 3, 3, 3, 3], size=env.action_space.shape))
+        record["observations"].append(observation)
+        record["rewards"].append(reward)
+        record["counts"].append([terminated, info["steps"], info["updates"], info["skipped_steps"]])
+    return {name: np.array(values, dtype=float) for name, values in record.items()}
+
+
+if __name__ == "__main__":
+    from lhopt_env.cli import main
+
+    folder, found = Path(sys.argv[1]), {}
+    for name in LOOPS:
+        model, optimizer = begin(name, folder)
+        train(model, optimizer, range(STOP))
+        torch.save({"model": model.layers.state_dict(), "optimizer": optimizer.state_dict()}, folder / f"{name}.pt")
+        found |= {f"loop/{name}/{key}": v for key, v in train(model, optimizer, range(STOP, STEPS)).items()}
+    for rule in RULES:
+        for members in (0, 3):
+            found |= {f"play/{rule}/{members}/{key}": v for key, v in play(rule, members).items()}
+    np.savez_compressed(folder / "trajectories.npz", **{key: np.float32(v) for key, v in found.items()})
+    flags = "--task diabetes-mlp --steps 20 --layers 4 --cohort-size 3 --cohorts 1 --episodes 15 --workers 1"
+    main(["train", *flags.split(), "--observers", "progress", "loss-trend", "--out", str(folder / "training")])
+    main(["bench", "--task", "digits-conv", "--methods", "policy", "adamw", "--seeds", "1", "--out", str(folder)])
+    print(json.loads((folder / "results.json").read_text())["made_with"])

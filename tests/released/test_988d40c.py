@@ -1,0 +1,67 @@
+"""Today's code against what the release 988d40c produced, and on the files that it wrote."""
+
+import json
+import runpy
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from pydantic import TypeAdapter
+
+from benchmarks.results import Results
+from lhopt_env import Policy
+from lhopt_env.cli import main
+
+FOLDER = Path(__file__).with_name("988d40c")
+scenarios = SimpleNamespace(**runpy.run_path(str(Path(__file__).with_name("scenarios.py"))))
+
+
+def assert_as_released(prefix, found, tolerance):
+    with np.load(FOLDER / "trajectories.npz") as released:
+        for key, values in found.items():
+            np.testing.assert_allclose(values, released[f"{prefix}/{key}"], tolerance, tolerance, err_msg=key)
+
+
+def tolerance_of(name):
+    # The release rounded a large model's statistics to bfloat16.
+    return 2e-2 if name.endswith("large") else 1e-4
+
+
+@pytest.mark.parametrize("name", scenarios.LOOPS)
+def test_a_loop_follows_the_release(name):
+    found = scenarios.train(*scenarios.begin(name, FOLDER), range(scenarios.STEPS))
+    assert_as_released(f"loop/{name}", found, tolerance_of(name))
+
+
+@pytest.mark.parametrize("name", scenarios.LOOPS)
+def test_a_state_from_mid_run_ends_where_it_would_have(name):
+    saved = torch.load(FOLDER / f"{name}.pt", weights_only=True)
+    model, optimizer = scenarios.begin(name, FOLDER)
+    model.layers.load_state_dict(saved["model"])
+    optimizer.load_state_dict(saved["optimizer"])
+    found = scenarios.train(model, optimizer, range(scenarios.STOP, scenarios.STEPS))
+    assert_as_released(f"loop/{name}", found, tolerance_of(name))
+
+
+@pytest.mark.parametrize("members", [0, 3], ids=["single", "population"])
+@pytest.mark.parametrize("rule", scenarios.RULES)
+def test_an_episode_follows_the_release(rule, members):
+    assert_as_released(f"play/{rule}/{members}", scenarios.play(rule, members), 5e-3)
+
+
+def test_training_resumes_from_the_checkpoint(tmp_path):
+    out = shutil.copytree(FOLDER / "training", tmp_path / "training")
+    before = json.loads((out / "summary.json").read_text())
+    assert main(["train", "--resume", "--episodes", "3", "--workers", "1", "--out", str(out)]) == 0
+    after = json.loads((out / "summary.json").read_text())
+    assert (after["episodes"], after["updates"]) == (before["episodes"] + 3, before["updates"] + 1)
+    old, new = (Policy.load(folder / "policy.safetensors") for folder in (FOLDER / "training", out))
+    np.testing.assert_allclose(new.act(np.ones(2)), old.act(np.ones(2)), atol=0.02)
+
+
+def test_the_results_open_whole():
+    stored = json.loads((FOLDER / "results.json").read_text())
+    assert json.loads(TypeAdapter(Results).validate_python(stored).to_json()) == stored
