@@ -1,4 +1,5 @@
 BIN := .venv/bin
+TREE := build/installed
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
 .PHONY: demo test lint pytest
@@ -14,7 +15,10 @@ test: .venv/installed-dev
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	# mypy and the import linter need the four folders laid out as they are installed.
+	rm -rf $(TREE) && mkdir -p $(TREE)/lhopt_env
+	cp -Rp lhopt_env/. observers agents benchmarks $(TREE)/lhopt_env
+	cd $(TREE) && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p lhopt_env
 
 pytest: .venv/installed-dev
 	$(BIN)/pytest -q -n 2 --dist loadgroup

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from agents.learner import Learner
-from agents.recipe import Recipe
+from lhopt_env.agents.learner import Learner
+from lhopt_env.agents.recipe import Recipe
 from lhopt_env.files import write_atomically
-from lhopt_env.policy import Policy
+from lhopt_env.policy.network import Policy
 
 FORMAT = 1
 CHECKPOINT, POLICY, SUMMARY = "checkpoint.pt", "policy.safetensors", "summary.json"

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 import ray
 
-from agents.workers import Worker, WorkerLost, cores, prepare_process
+from lhopt_env.agents.workers import Worker, WorkerLost, cores, prepare_process
 
 
 class _Remote:

@@ -10,10 +10,10 @@ from pathlib import Path
 from pydantic import Field
 from tabulate import tabulate
 
-from agents.recipe import TrainSettings
-from agents.rollout import Episode, play
+from lhopt_env.agents.recipe import TrainSettings
+from lhopt_env.agents.rollout import Episode, play
 from lhopt_env.files import write_atomically
-from lhopt_env.policy import Policy
+from lhopt_env.policy.network import Policy
 from lhopt_env.settings import Settings
 from lhopt_env.tasks.registry import find_task
 
@@ -22,7 +22,7 @@ ROWS = 9
 
 
 def train_command(settings: TrainSettings) -> None:
-    from agents.train import train
+    from lhopt_env.agents.train import train
 
     try:
         tally = train(**{name: getattr(settings, name) for name in settings.model_fields_set})

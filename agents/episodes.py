@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from agents.recipe import Recipe
-from lhopt_env.policy import Policy
-from lhopt_env.runs.launcher import Launcher
-from lhopt_env.runs.rewards import Outcome, score
-from lhopt_env.runs.spaces import Spaces
+from lhopt_env.agents.recipe import Recipe
+from lhopt_env.env.launcher import Launcher
+from lhopt_env.env.rewards import Outcome, score
+from lhopt_env.env.spaces import Spaces
+from lhopt_env.policy.network import Policy
 
 # In spreads of the cohort. The worst end reaches further, so that a wrecked run costs more than a lucky one earns.
 WORST, BEST = -5.0, 2.5

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from lhopt_env.env.settings import EnvSettings
+from lhopt_env.env.spaces import Spaces
 from lhopt_env.optim.clock import Clock
-from lhopt_env.runs.settings import EnvSettings
-from lhopt_env.runs.spaces import Spaces
 
 Decide = Callable[[np.ndarray, dict[str, Any]], np.ndarray]
 """From an observation and its info to a log-factor per action."""

@@ -9,10 +9,10 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.logger import Logger
 
-from agents.episodes import STANDING_ENTRIES, Episodes
-from agents.network import CohortPolicy, inputs
-from agents.recipe import Recipe
-from lhopt_env.runs.spaces import Spaces
+from lhopt_env.agents.episodes import STANDING_ENTRIES, Episodes
+from lhopt_env.agents.network import CohortPolicy, inputs
+from lhopt_env.agents.recipe import Recipe
+from lhopt_env.env.spaces import Spaces
 
 MINIBATCHES = 6
 IMITATION_STEPS = 3000

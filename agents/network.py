@@ -8,8 +8,8 @@ import torch
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import Tensor, nn
 
-from agents.episodes import STANDING_ENTRIES, Episodes
-from lhopt_env.policy import REACH
+from lhopt_env.agents.episodes import STANDING_ENTRIES, Episodes
+from lhopt_env.policy.network import REACH
 
 
 def _tanh_layers(widths: Sequence[int]) -> nn.Sequential:

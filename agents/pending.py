@@ -6,8 +6,8 @@ from zipfile import BadZipFile
 
 import numpy as np
 
-from agents.checkpoint import Tally
-from agents.episodes import Episodes
+from lhopt_env.agents.checkpoint import Tally
+from lhopt_env.agents.episodes import Episodes
 from lhopt_env.files import write_atomically
 
 PENDING = "pending.npz"

@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from lhopt_env.optim.settings import PolicySettings
-from lhopt_env.runs.settings import EnvSettings
+from lhopt_env.env.settings import EnvSettings
+from lhopt_env.policy.settings import PolicySettings
 from lhopt_env.settings import Settings
 
 RECIPES = Path(__file__).parent / "recipes"

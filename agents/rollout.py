@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from agents.handmade import AGENTS
+from lhopt_env.agents.handmade import AGENTS
+from lhopt_env.env.spaces import Spaces
 from lhopt_env.environment import LHOptEnv
 from lhopt_env.names import unknown
-from lhopt_env.policy import Policy, merge_settings
-from lhopt_env.runs.spaces import Spaces
+from lhopt_env.policy.network import Policy, merge_settings
 from lhopt_env.tasks.task import Task
 
 

@@ -17,16 +17,16 @@ from filelock import FileLock, Timeout
 from stable_baselines3.common.logger import configure
 from tqdm import tqdm
 
-from agents import checkpoint, pending
-from agents.checkpoint import Tally
-from agents.episodes import Episodes, play_cohort
-from agents.learner import Learner
-from agents.recipe import Recipe, TrainSettings, read_recipe
-from agents.teacher import teach
-from agents.workers import WorkerLost, Workers, open_workers
-from lhopt_env.optim.settings import PolicySettings
-from lhopt_env.policy import Policy, merge_settings
-from lhopt_env.runs.launcher import Launcher
+from lhopt_env.agents import checkpoint, pending
+from lhopt_env.agents.checkpoint import Tally
+from lhopt_env.agents.episodes import Episodes, play_cohort
+from lhopt_env.agents.learner import Learner
+from lhopt_env.agents.recipe import Recipe, TrainSettings, read_recipe
+from lhopt_env.agents.teacher import teach
+from lhopt_env.agents.workers import WorkerLost, Workers, open_workers
+from lhopt_env.env.launcher import Launcher
+from lhopt_env.policy.network import Policy, merge_settings
+from lhopt_env.policy.settings import PolicySettings
 
 CHECKPOINT_SECONDS = 20
 DEFAULT_MINUTES = 10.0

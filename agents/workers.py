@@ -142,7 +142,7 @@ def open_workers(
         start: Callable[[], Worker] = LocalWorker
         if ray is not None:
             try:
-                from agents.cluster import connect
+                from lhopt_env.agents.cluster import connect
             except ModuleNotFoundError as error:
                 raise ImportError(f"--ray needs the extra 'ray' of lhopt-env: {error.name} is not installed.") from None
             count, start = stack.enter_context(connect(ray, count, tasks, device))

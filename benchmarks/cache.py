@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from benchmarks.fingerprint import Fingerprint
+from lhopt_env.benchmarks.fingerprint import Fingerprint
 from lhopt_env.files import write_atomically
 
 FORMAT = 1

@@ -9,17 +9,17 @@ from typing import Any, Literal
 from pydantic import Field
 from tqdm import tqdm
 
-from agents.workers import open_workers
-from benchmarks.cache import SHIPPED
-from benchmarks.methods import METHODS, Bench, choose_methods
-from benchmarks.peers import optional
-from benchmarks.report import render
-from benchmarks.results import Results, compare, judge_task, made_with, summarise
-from benchmarks.runner import Runner
-from benchmarks.runs import SCORING_SEEDS
-from benchmarks.suites import SUITES, split_of, suite_of
-from benchmarks.tables import as_markdown
 from lhopt_env import Policy
+from lhopt_env.agents.workers import open_workers
+from lhopt_env.benchmarks.cache import SHIPPED
+from lhopt_env.benchmarks.methods import METHODS, Bench, choose_methods
+from lhopt_env.benchmarks.peers import optional
+from lhopt_env.benchmarks.report import render
+from lhopt_env.benchmarks.results import Results, compare, judge_task, made_with, summarise
+from lhopt_env.benchmarks.runner import Runner
+from lhopt_env.benchmarks.runs import SCORING_SEEDS
+from lhopt_env.benchmarks.suites import SUITES, split_of, suite_of
+from lhopt_env.benchmarks.tables import as_markdown
 from lhopt_env.devices import usable
 from lhopt_env.files import write_atomically
 from lhopt_env.settings import Settings

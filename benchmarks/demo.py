@@ -8,9 +8,9 @@ from statistics import mean
 
 from tabulate import tabulate
 
-from agents.rollout import play
-from agents.workers import open_workers
-from lhopt_env.policy import Policy
+from lhopt_env.agents.rollout import play
+from lhopt_env.agents.workers import open_workers
+from lhopt_env.policy.network import Policy
 from lhopt_env.tasks.registry import find_task
 
 TASKS = ("digits-mlp", "digits-conv", "diabetes-mlp", "docs-gru", "docs-transformer")

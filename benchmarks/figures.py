@@ -10,9 +10,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
-from benchmarks.measure import BUDGETS, typical_loss
-from benchmarks.methods import METHODS
-from benchmarks.results import Summary, TaskResult
+from lhopt_env.benchmarks.measure import BUDGETS, typical_loss
+from lhopt_env.benchmarks.methods import METHODS
+from lhopt_env.benchmarks.results import Summary, TaskResult
 
 STYLE: Any = {
     "svg.fonttype": "none",

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from benchmarks.figures import speed_ups
-from benchmarks.methods import METHODS
-from benchmarks.results import Results
+from lhopt_env.benchmarks.figures import speed_ups
+from lhopt_env.benchmarks.methods import METHODS
+from lhopt_env.benchmarks.results import Results
 from lhopt_env.files import write_atomically
 
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from benchmarks.measure import Ladder, typical_loss
-from benchmarks.peers import RECIPES
-from benchmarks.runner import Runner
-from benchmarks.runs import FRESH_SEEDS, Outcome, Run
-from benchmarks.steered import FixedAccumulation, Replay, action_names, average_moves, source_hash
-from benchmarks.suites import suite_of
-from benchmarks.tuning import at_rate, mean_loss, nearest_index, search, tune_rate, widen
-from benchmarks.worker import Description
+from lhopt_env.benchmarks.measure import Ladder, typical_loss
+from lhopt_env.benchmarks.peers import RECIPES
+from lhopt_env.benchmarks.runner import Runner
+from lhopt_env.benchmarks.runs import FRESH_SEEDS, Outcome, Run
+from lhopt_env.benchmarks.steered import FixedAccumulation, Replay, action_names, average_moves, source_hash
+from lhopt_env.benchmarks.suites import suite_of
+from lhopt_env.benchmarks.tuning import at_rate, mean_loss, nearest_index, search, tune_rate, widen
+from lhopt_env.benchmarks.worker import Description
 from lhopt_env.names import unknown
 from lhopt_env.optim.settings import MOST_ACCUMULATION
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from lhopt_env import LHOpt
 from lhopt_env.devices import gains_from_bfloat16, synchronize, usable
-from lhopt_env.optim.slots import model_slots
+from lhopt_env.optim.params import model_params
 from lhopt_env.tasks.models import TransformerLM, next_token_loss
 
 # Steps 1 to 40 of so long a run hold two decisions, and are sampled more often than the rest of it.
@@ -21,7 +21,7 @@ SIZES = {"3M": (256, 64, 256, 4, 4), "100M": (8192, 512, 768, 12, 12)}
 
 def _muon(model: nn.Module) -> list[torch.optim.Optimizer]:
     hidden, rest = (
-        [s.weight for s in model_slots(model) if (s.role == "hidden") == wanted] for wanted in (True, False)
+        [s.weight for s in model_params(model) if (s.role == "hidden") == wanted] for wanted in (True, False)
     )
     return [torch.optim.Muon(hidden, adjust_lr_fn="match_rms_adamw"), torch.optim.AdamW(rest, fused=True)]
 

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import jinja2
 
-from benchmarks import figures, tables
-from benchmarks.methods import METHODS
-from benchmarks.results import Results, TaskResult
+from lhopt_env.benchmarks import figures, tables
+from lhopt_env.benchmarks.methods import METHODS
+from lhopt_env.benchmarks.results import Results, TaskResult
 
 
 def _decisions(task: TaskResult) -> dict[str, str]:

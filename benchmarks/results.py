@@ -13,10 +13,10 @@ from typing import Any
 import psutil
 import pydantic_core
 
-from benchmarks.measure import Estimate, Ladder, estimate
-from benchmarks.methods import COMPARISONS, METHODS, Bench
-from benchmarks.runs import Outcome
-from benchmarks.suites import split_of
+from lhopt_env.benchmarks.measure import Estimate, Ladder, estimate
+from lhopt_env.benchmarks.methods import COMPARISONS, METHODS, Bench
+from lhopt_env.benchmarks.runs import Outcome
+from lhopt_env.benchmarks.suites import split_of
 
 FORMAT = 1
 LIBRARIES = ("lhopt-env", "torch", "numpy", "gymnasium", "schedulefree", "prodigyopt", "optuna", "transformers")

@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 
 from tqdm import tqdm
 
-from agents.workers import WorkerLost
-from benchmarks import worker
-from benchmarks.cache import TaskCache
-from benchmarks.peers import PEERS
-from benchmarks.runs import TUNING_SEEDS, Outcome, Run
+from lhopt_env.agents.workers import WorkerLost
+from lhopt_env.benchmarks import worker
+from lhopt_env.benchmarks.cache import TaskCache
+from lhopt_env.benchmarks.peers import PEERS
+from lhopt_env.benchmarks.runs import TUNING_SEEDS, Outcome, Run
 
 T = TypeVar("T")
 

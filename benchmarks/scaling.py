@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from tabulate import tabulate
 
-from agents.episodes import Episodes, play_cohort
-from agents.recipe import Recipe
-from agents.train import Training, resolve
-from agents.workers import open_workers
+from lhopt_env.agents.episodes import Episodes, play_cohort
+from lhopt_env.agents.recipe import Recipe
+from lhopt_env.agents.train import Training, resolve
+from lhopt_env.agents.workers import open_workers
 
 FAMILIES = ("family-classification", "family-regression", "family-autoencoder")
 COHORTS = 40

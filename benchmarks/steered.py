@@ -13,13 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from agents.rollout import play
-from benchmarks.runs import Outcome, Run
-from benchmarks.training import curve, finite_or_none, rounded
 from lhopt_env import InvalidGradientError, LHOpt
+from lhopt_env.agents.rollout import play
+from lhopt_env.benchmarks.runs import Outcome, Run
+from lhopt_env.benchmarks.training import curve, finite_or_none, rounded
 from lhopt_env.devices import synchronize
-from lhopt_env.optim.prefixes import parse_action
-from lhopt_env.optim.settings import PolicySettings
+from lhopt_env.policy.actions import parse_action
+from lhopt_env.policy.settings import PolicySettings
 from lhopt_env.tasks.job import Job
 from lhopt_env.tasks.task import Task
 

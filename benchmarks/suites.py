@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from benchmarks.measure import BUDGETS
-from benchmarks.runs import SCORING_SEEDS, TUNING_SEEDS
+from lhopt_env.benchmarks.measure import BUDGETS
+from lhopt_env.benchmarks.runs import SCORING_SEEDS, TUNING_SEEDS
 from lhopt_env.tasks.suites import DEVELOPMENT, FAR, TEST
 
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from tabulate import tabulate
 
-from benchmarks.measure import Estimate, typical_loss
-from benchmarks.methods import METHODS
-from benchmarks.results import Entry, Results, Summary, TaskResult
+from lhopt_env.benchmarks.measure import Estimate, typical_loss
+from lhopt_env.benchmarks.methods import METHODS
+from lhopt_env.benchmarks.results import Entry, Results, Summary, TaskResult
 
 NOTHING = "-"
 

@@ -17,8 +17,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 from tabulate import tabulate
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from agents.workers import prepare_process
-from benchmarks.timing import interleaved
+from lhopt_env.agents.workers import prepare_process
+from lhopt_env.benchmarks.timing import interleaved
 from lhopt_env.devices import synchronize, usable
 from lhopt_env.tasks.job import Job
 from lhopt_env.tasks.models import mlp

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from benchmarks.peers import PEERS
-from benchmarks.runs import Outcome, Run
+from lhopt_env.benchmarks.peers import PEERS
+from lhopt_env.benchmarks.runs import Outcome, Run
 from lhopt_env.devices import synchronize
 from lhopt_env.tasks.job import Job, compute_loss
 from lhopt_env.tasks.task import Task

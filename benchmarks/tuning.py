@@ -6,9 +6,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from benchmarks.peers import optional
-from benchmarks.runner import Runner
-from benchmarks.runs import Outcome, Run
+from lhopt_env.benchmarks.peers import optional
+from lhopt_env.benchmarks.runner import Runner
+from lhopt_env.benchmarks.runs import Outcome, Run
 
 BASE_RATE = 1e-3
 TRIALS = 12

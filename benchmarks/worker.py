@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
-from benchmarks.fingerprint import Fingerprint, fingerprint
-from benchmarks.peers import PEERS, RECIPES
-from benchmarks.runs import Outcome, Run
-from benchmarks.steered import play_agent, train_lhopt
-from benchmarks.training import time_peer, train_peer
+from lhopt_env.benchmarks.fingerprint import Fingerprint, fingerprint
+from lhopt_env.benchmarks.peers import PEERS, RECIPES
+from lhopt_env.benchmarks.runs import Outcome, Run
+from lhopt_env.benchmarks.steered import play_agent, train_lhopt
+from lhopt_env.benchmarks.training import time_peer, train_peer
 from lhopt_env.tasks.job import Job
 from lhopt_env.tasks.registry import find_task
 from lhopt_env.tasks.task import Task

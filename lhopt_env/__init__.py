@@ -1,25 +1,20 @@
 """Steer PyTorch training with an agent: the environment `LHOpt-v0`, and the optimiser `LHOpt`."""
 
+from pathlib import Path
+
 import gymnasium
 
-try:
-    from observers.trackers import Snapshot, Tracker
-except ModuleNotFoundError as error:
-    if error.name not in ("observers", "observers.trackers"):
-        raise
-    import observers
+# In a checkout, `observers`, `agents` and `benchmarks` lie beside this folder. An installed package holds them.
+if not Path(__path__[0], "observers").is_dir():
+    __path__.append(str(Path(__path__[0]).parent))
 
-    raise ImportError(
-        f"Your own module 'observers' ({observers.__file__}) hides the package of that name that lhopt-env "
-        "installs. Rename yours."
-    ) from error
-
+from lhopt_env.attach.guard import Guard
+from lhopt_env.attach.lhopt import LHOpt
+from lhopt_env.attach.monitor import Monitor
+from lhopt_env.env.rewards import Outcome
+from lhopt_env.observers.trackers import Snapshot, Tracker
 from lhopt_env.optim.guard import InvalidGradientError
-from lhopt_env.optim.lhopt import LHOpt
-from lhopt_env.policy import Policy
-from lhopt_env.runs.rewards import Outcome
-from lhopt_env.stock.guard import Guard
-from lhopt_env.stock.monitor import Monitor
+from lhopt_env.policy.network import Policy
 from lhopt_env.tasks.task import Task
 
 __all__ = ["Guard", "InvalidGradientError", "LHOpt", "Monitor", "Outcome", "Policy", "Snapshot", "Task", "Tracker"]

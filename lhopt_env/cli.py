@@ -11,17 +11,26 @@ from typing import Any
 
 from pydantic import BaseModel
 
+import lhopt_env
 from lhopt_env.names import unknown
 
 # For each command: its module, its settings class, its function, and its line in the help.
 COMMANDS = {
     "tasks": ("lhopt_env.tasks.listing", "ListSettings", "list_tasks", "List the built-in tasks and families."),
-    "train": ("agents.command", "TrainSettings", "train_command", "Train a policy with PPO."),
-    "run": ("agents.command", "RunSettings", "run_command", "Run a policy on a task, beside the uncontrolled run."),
-    "bench": ("benchmarks.command", "BenchSettings", "bench", "Measure a policy against tuned optimisers."),
+    "train": ("lhopt_env.agents.command", "TrainSettings", "train_command", "Train a policy with PPO."),
+    "run": (
+        "lhopt_env.agents.command",
+        "RunSettings",
+        "run_command",
+        "Run a policy on a task, beside the uncontrolled run.",
+    ),
+    "bench": ("lhopt_env.benchmarks.command", "BenchSettings", "bench", "Measure a policy against tuned optimisers."),
 }
 _POSITIONAL = {"run": "task"}
-_OWN_FOLDERS = tuple(Path(__file__).parents[1] / name for name in ("lhopt_env", "observers", "agents", "benchmarks"))
+_OWN_FOLDERS = (
+    Path(__file__).parent,
+    *(Path(lhopt_env.__path__[-1], name) for name in ("observers", "agents", "benchmarks")),
+)
 
 
 def _add_flags(parser: argparse.ArgumentParser, model: type[BaseModel], positional: str | None) -> None:

@@ -5,11 +5,11 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from lhopt_env.env.launcher import Launcher
+from lhopt_env.env.run import Run
+from lhopt_env.env.settings import EnvSettings
+from lhopt_env.env.spaces import Spaces
 from lhopt_env.names import unknown
-from lhopt_env.runs.launcher import Launcher
-from lhopt_env.runs.run import Run
-from lhopt_env.runs.settings import EnvSettings
-from lhopt_env.runs.spaces import Spaces
 
 
 def episode_seed(seed: int | None, generator: np.random.Generator) -> int:

@@ -7,9 +7,9 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
+from lhopt_env.env.population import Population
+from lhopt_env.env.settings import PopulationSettings
 from lhopt_env.environment import LHOptEnv, check_render_mode
-from lhopt_env.population import Population
-from lhopt_env.runs.settings import PopulationSettings
 
 
 class LHOptVectorEnv(VectorEnv):

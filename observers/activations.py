@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from observers.shards import is_sharded
+from lhopt_env.observers.shards import is_sharded
 
 
 class Activations:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from observers.ranks import Ranks
+from lhopt_env.observers.ranks import Ranks
 
 
 def is_sharded(tensor: Tensor) -> bool:

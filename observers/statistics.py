@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from observers.sums import Sums
+from lhopt_env.observers.sums import Sums
 
 # Beyond this many micro-batches the signal is smaller than the error of its estimate.
 LARGEST_NOISE_SCALE = 1e3

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from observers import statistics
-from observers.statistics import log_ratio
-from observers.summaries import KINDS
-from observers.sums import Sums
+from lhopt_env.observers import statistics
+from lhopt_env.observers.statistics import log_ratio
+from lhopt_env.observers.summaries import KINDS
+from lhopt_env.observers.sums import Sums
 
 # Logs of ratios fit well inside; a tracker with units has the other limit.
 LIMIT = 20.0

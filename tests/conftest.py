@@ -5,9 +5,9 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lhopt_env import Policy, Task
-from lhopt_env.optim.prefixes import parse_action
-from lhopt_env.optim.settings import OptimSettings, PolicySettings
-from lhopt_env.optim.watcher import observation_layout
+from lhopt_env.optim.settings import OptimSettings
+from lhopt_env.policy.actions import parse_action
+from lhopt_env.policy.settings import PolicySettings, observation_layout
 
 torch.set_num_threads(1)
 

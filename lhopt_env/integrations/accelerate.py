@@ -11,8 +11,8 @@ try:
 except ImportError as error:
     raise ImportError("This helper needs Accelerate: pip install 'lhopt-env[transformers]'.") from error
 
+from lhopt_env.attach.lhopt import LHOpt
 from lhopt_env.integrations.relay import Relay
-from lhopt_env.optim.lhopt import LHOpt
 
 
 def _total_steps(accelerator: Accelerator, loader: Sized | None, epochs: int) -> int:

@@ -11,8 +11,8 @@ try:
 except ImportError as error:
     raise ImportError("This helper needs Lightning: pip install 'lhopt-env[lightning]'.") from error
 
+from lhopt_env.attach.lhopt import LHOpt
 from lhopt_env.integrations.relay import Relay
-from lhopt_env.optim.lhopt import LHOpt
 
 
 class _Link(Callback):

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lhopt_env.optim.lhopt import LHOpt
+from lhopt_env.attach.lhopt import LHOpt
 
 
 class Relay:

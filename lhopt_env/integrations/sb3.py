@@ -8,9 +8,9 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
 
+from lhopt_env.env.population import Population
+from lhopt_env.env.settings import PopulationSettings
 from lhopt_env.environment import LHOptEnv, check_render_mode
-from lhopt_env.population import Population
-from lhopt_env.runs.settings import PopulationSettings
 
 
 class PopulationVecEnv(VecEnv):

@@ -12,8 +12,8 @@ try:
 except ImportError as error:
     raise ImportError("This helper needs Transformers: pip install 'lhopt-env[transformers]'.") from error
 
+from lhopt_env.attach.lhopt import LHOpt
 from lhopt_env.integrations.relay import Relay
-from lhopt_env.optim.lhopt import LHOpt
 
 
 class _OwnRate(torch.optim.lr_scheduler.LRScheduler):

@@ -10,21 +10,22 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lhopt_env.lanes.compiler import PLAIN, Compiler
+from lhopt_env.backends.c.compiler import PLAIN, Compiler
+from lhopt_env.observers.activations import Activations
 from lhopt_env.optim.clock import RATE_PAST_BUDGET, Clock, trapezoid
 from lhopt_env.optim.dropout import Dropouts
 from lhopt_env.optim.hyperparameters import Hyperparameters
 from lhopt_env.optim.inspection import inspect
 from lhopt_env.optim.ledger import Ledger, every, resident, some
 from lhopt_env.optim.lift import lift_moves
+from lhopt_env.optim.params import Param
 from lhopt_env.optim.repeats import Repeats
 from lhopt_env.optim.resident import possibly
-from lhopt_env.optim.settings import OptimSettings, as_tracker
-from lhopt_env.optim.slots import Slot
+from lhopt_env.optim.settings import OptimSettings
 from lhopt_env.optim.trends import Trends
 from lhopt_env.optim.updater import Gradients, Updater, zero_rows
 from lhopt_env.optim.watcher import Watcher
-from observers.activations import Activations
+from lhopt_env.policy.settings import as_tracker
 
 
 class InnerOptimizer:
@@ -36,19 +37,19 @@ class InnerOptimizer:
 
     def __init__(
         self,
-        slots: Sequence[Slot],
+        params: Sequence[Param],
         members: int,
         budget: int,
         settings: OptimSettings,
         model: nn.Module | None = None,
         compiler: Compiler = PLAIN,
     ) -> None:
-        self.slots, self.members, self.settings = slots, members, settings
+        self.params, self.members, self.settings = params, members, settings
         self.clock = Clock(budget, settings.decisions, settings.update_cost)
-        self.hyper = Hyperparameters(slots, members, budget, settings)
+        self.hyper = Hyperparameters(params, members, budget, settings)
         self.dropouts = Dropouts(model, self.hyper.actions)
-        self.updater = Updater(slots, members, settings, self.hyper, compiler)
-        self.watcher = Watcher(slots, members, settings, self.updater)
+        self.updater = Updater(params, members, settings, self.hyper, compiler)
+        self.watcher = Watcher(params, members, settings, self.updater)
         self.trends = Trends(members)
         counts_passes = any(as_tracker(observer).needs == "inputs" for observer in settings.observers)
         self.repeats = Repeats(members) if counts_passes else None
@@ -60,7 +61,7 @@ class InnerOptimizer:
         if "activations" in self.watcher.kinds:
             if model is None:
                 raise ValueError("The tracker 'activations' needs the model itself, not only its parameters.")
-            owners = {slot.names[0].rpartition(".")[0] for slot in slots if slot.names}
+            owners = {param.names[0].rpartition(".")[0] for param in params if param.names}
             self._activations = Activations({path: model.get_submodule(path) for path in owners})
         self._read_clock()
 
@@ -73,18 +74,18 @@ class InnerOptimizer:
         """Begins a run from the present weights."""
         for book in self._books.values():
             book.clear(rows)
-        for slot in self.slots:
-            for buffer in slot.state.values():
+        for param in self.params:
+            for buffer in param.state.values():
                 buffer[... if rows.all() else torch.from_numpy(rows)] = 0
-        found = inspect(self.slots, self.members, self.clock.budget)
+        found = inspect(self.params, self.members, self.clock.budget)
         self.book.structure[rows] = found.structure[rows]
         self.watcher.book.first_ww[rows] = found.ww[rows]
         self.hyper.start(rows, found)
         self._read_clock()
 
     def adopt(self, added: int) -> None:
-        """Gives starting values to the last `added` slots, which joined a run under way."""
-        found = inspect(self.slots, self.members, self.clock.budget)
+        """Gives starting values to the last `added` params, which joined a run under way."""
+        found = inspect(self.params, self.members, self.clock.budget)
         self.watcher.book.first_ww[:, -added:] = found.ww[:, -added:]
         self.hyper.start(self._ones > 0, found, slice(-added, None))
 
@@ -152,7 +153,7 @@ class InnerOptimizer:
     def step(
         self, gradients: Gradients, losses: np.ndarray | None, active: np.ndarray, norms: np.ndarray | None = None
     ) -> np.ndarray:
-        """Takes one micro-batch's gradients, one per slot, which it may overwrite. Returns where they were valid.
+        """Takes one micro-batch's gradients, one per param, which it may overwrite. Returns where they were valid.
 
         A caller that knows better than this rank's gradients gives their `norms`: NaN makes the step invalid.
         """
@@ -227,13 +228,13 @@ class InnerOptimizer:
             (self.watcher.book, ("paired", "previous_norm", "sums")),
         )
         entries = [(book, name) for book, names in changing for name in names]
-        with resident([*entries, *more], self.slots[0].weight.device):
+        with resident([*entries, *more], self.params[0].weight.device):
             yield
         self.book.steps = self._opened + self.trends.steps
 
     def observe(self) -> np.ndarray:
         """`[members, entries]`."""
-        weights = max(1, sum(slot.size for slot in self.slots if slot.trainable))
+        weights = max(1, sum(param.size for param in self.params if param.trainable))
         constants = {
             "log-steps": math.log(self.clock.budget),
             "log-parameters": math.log(weights),
@@ -270,7 +271,7 @@ class InnerOptimizer:
         return self.hyper.report(self.dropouts.report(self.hyper.book.log))
 
     def save(self) -> dict[str, Any]:
-        """All but the slots' tensors, as plain lists."""
+        """All but the params' tensors, as plain lists."""
         return {name: book.save() for name, book in self._books.items()} | {"dropout": self.dropouts.starts.tolist()}
 
     def load(self, saved: dict[str, Any]) -> None:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from lhopt_env.observers.shards import is_sharded
 from lhopt_env.optim.eager import never_compiled
-from lhopt_env.optim.slots import plain_path
-from observers.shards import is_sharded
+from lhopt_env.optim.params import plain_path
 
 BATCH, FORWARD, LOSS, BACKWARD = range(4)
 

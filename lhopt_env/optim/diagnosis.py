@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
+from lhopt_env.observers.ranks import Ranks
 from lhopt_env.optim.core import InnerOptimizer
 from lhopt_env.optim.debugger import BACKWARD, Cause, Debugger
 from lhopt_env.optim.guard import BufferKeeper, InvalidGradientError
-from lhopt_env.optim.slots import Slot, plain_path
-from observers.ranks import Ranks
+from lhopt_env.optim.params import Param, plain_path
 
 KEPT_SKIPS = 100
 NAMED_MODULES = 6
@@ -45,8 +45,8 @@ class Skip(NamedTuple):
         return f"{found} It was skipped, with {self.left} more skips left in a row."
 
 
-def _owner(index: int, slot: Slot) -> str:
-    path = plain_path(slot.names[0]) if slot.names else f"parameter {index}"
+def _owner(index: int, param: Param) -> str:
+    path = plain_path(param.names[0]) if param.names else f"parameter {index}"
     return path.rpartition(".")[0] or path
 
 
@@ -69,7 +69,7 @@ class Sentry:
     def reject(
         self,
         step: int,
-        slots: Sequence[Slot],
+        params: Sequence[Param],
         gradients: Sequence[Tensor | None],
         loss: float | None,
         overflow: bool,
@@ -91,7 +91,7 @@ class Sentry:
                 cause = Cause(causes[rank].stage, f"{causes[rank].text}, on rank {rank}")
         # No scale mends what went wrong before the backward pass.
         overflow = overflow and (cause is None or cause.stage == BACKWARD)
-        modules = tuple(dict.fromkeys(_owner(index, slots[index]) for index in sorted(bad)))
+        modules = tuple(dict.fromkeys(_owner(index, params[index]) for index in sorted(bad)))
         left = self.patience - earlier - (not overflow)
         skip = Skip(step, modules, left, overflow, cause.text if cause and not overflow else None)
         self.skips = [*self.skips[1 - KEPT_SKIPS :], skip]
@@ -107,7 +107,7 @@ class Sentry:
     ) -> Skip:
         """`reject` of the invalid step that an inner optimiser of one member has just taken."""
         step, earlier = int(core.book.steps[0]), int(core.book.in_a_row[0]) - 1
-        skip = self.reject(step, core.slots, gradients, None if loss is None else loss[0], overflow, earlier, ranks)
+        skip = self.reject(step, core.params, gradients, None if loss is None else loss[0], overflow, earlier, ranks)
         if skip.overflow:
             core.pardon(np.ones(1, dtype=bool))
         return skip

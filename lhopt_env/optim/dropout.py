@@ -6,8 +6,8 @@ import numpy as np
 from torch import nn
 
 from lhopt_env.names import unknown
-from lhopt_env.optim.prefixes import PREFIXES, Action
-from lhopt_env.optim.slots import ROLES, in_module, model_slots
+from lhopt_env.optim.params import ROLES, in_module, model_params
+from lhopt_env.policy.actions import PREFIXES, Action
 
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
 
@@ -23,7 +23,7 @@ class Dropouts:
             raise ValueError(f"The action {moving[0].name!r} needs the model itself, not only its parameters.")
         roles = {}
         if moving and model is not None:
-            owners = {n.rpartition(".")[0]: s.role for s in model_slots(model) if s.role != "vector" for n in s.names}
+            owners = {n.rpartition(".")[0]: s.role for s in model_params(model) if s.role != "vector" for n in s.names}
             role, paths = "embedding", []
             for path, module in model.named_modules():
                 paths.append(path)

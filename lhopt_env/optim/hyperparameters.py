@@ -1,17 +1,17 @@
-"""The current hyperparameters of every member and slot, and the moves that change them."""
+"""The current hyperparameters of every member and param, and the moves that change them."""
 
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
+from lhopt_env.observers.statistics import ratio
 from lhopt_env.optim.inspection import FRESH_HEADROOM, Inspection
 from lhopt_env.optim.ledger import Ledger
 from lhopt_env.optim.lift import MOST_LIFT
-from lhopt_env.optim.prefixes import PREFIXES, Action, parse_action
+from lhopt_env.optim.params import Param, membership
 from lhopt_env.optim.settings import OptimSettings
-from lhopt_env.optim.slots import Slot, membership
-from observers.statistics import ratio
+from lhopt_env.policy.actions import PREFIXES, Action, parse_action
 
 # In units of the weights' RMS. It is on the low side for every task, since too low a start is the cheaper fault.
 STARTING_RATE = 0.01
@@ -26,44 +26,44 @@ LONG_RUN, DISCOUNT_POWER = 3000, 1 / 3
 
 
 class Hyperparameters:
-    """Each action holds a log multiplier. A slot's value is its start times the multipliers whose scope it lies in.
+    """Each action holds a log multiplier. A param's value is its start times the multipliers whose scope it lies in.
 
-    After `refresh`, `values[prefix]` is `[members, slots]` and holds what is multiplied: for a beta, `1 - beta`.
+    After `refresh`, `values[prefix]` is `[members, params]` and holds what is multiplied: for a beta, `1 - beta`.
     """
 
-    def __init__(self, slots: Sequence[Slot], members: int, budget: int, settings: OptimSettings) -> None:
+    def __init__(self, params: Sequence[Param], members: int, budget: int, settings: OptimSettings) -> None:
         self._log_discount = DISCOUNT_POWER * math.log(max(1, budget / LONG_RUN))
-        self._slots, self._settings = slots, settings
+        self._params, self._settings = params, settings
         self.actions = [parse_action(name) for name in settings.actions]
         self.largest_move = np.array([action.log_factors[-1] for action in self.actions])
         self.is_rate = np.array([(action.prefix.name, action.scope) == ("lr", None) for action in self.actions])
-        # Dropout lives in modules, not in slots.
-        self._inside = [None if a.prefix.name == "dropout" else membership(slots, a.scope) for a in self.actions]
-        self._kept_decay = np.array([slot.weight_decay is not None for slot in slots])
-        self._matrices, self._hidden = ~membership(slots, "vector"), membership(slots, "hidden")
-        each = (len(slots),)
+        # Dropout lives in modules, not in params.
+        self._inside = [None if a.prefix.name == "dropout" else membership(params, a.scope) for a in self.actions]
+        self._kept_decay = np.array([param.weight_decay is not None for param in params])
+        self._matrices, self._hidden = ~membership(params, "vector"), membership(params, "hidden")
+        each = (len(params),)
         per_slot = dict.fromkeys(("rates", "decays", "ceilings", "trained", "log_damping", "log_lift"), each)
         self.book = Ledger(members, log=(len(self.actions),), lr=(), decay=(), **per_slot)
         self.values: dict[str, np.ndarray] = {}
 
-    def start(self, rows: np.ndarray, found: Inspection, slots: slice = slice(None)) -> None:
-        """Sets the starting values of some members, or of slots that were added to a run under way."""
+    def start(self, rows: np.ndarray, found: Inspection, params: slice = slice(None)) -> None:
+        """Sets the starting values of some members, or of params that were added to a run under way."""
         settings, book = self._settings, self.book
-        given = settings.lr or next((slot.lr for slot in self._slots if slot.lr), None)
+        given = settings.lr or next((param.lr for param in self._params if param.lr), None)
         ceiling = found.ceiling[rows] * settings.protect_pretrained
-        if slots == slice(None):
+        if params == slice(None):
             book.lr[rows] = given or np.minimum(STARTING_RATE * found.unit[rows], np.where(ceiling, ceiling, np.inf))
             relative = settings.relative_decay / found.unit[rows]
             book.decay[rows] = relative if settings.weight_decay is None else settings.weight_decay
-        for index, slot in list(enumerate(self._slots))[slots]:
-            book.rates[rows, index] = book.lr[rows] if slot.lr is None else slot.lr
-            if settings.balance_embeddings and slot.role == "embedding" and slot.lr is None:
-                rms = np.sqrt(found.ww[rows, index] / max(1, slot.size))
+        for index, param in list(enumerate(self._params))[params]:
+            book.rates[rows, index] = book.lr[rows] if param.lr is None else param.lr
+            if settings.balance_embeddings and param.role == "embedding" and param.lr is None:
+                rms = np.sqrt(found.ww[rows, index] / max(1, param.size))
                 # A pretrained table has had its steps.
                 fresh = found.ceiling[rows] == 0
                 book.rates[rows, index] *= np.where(fresh, np.sqrt(rms / found.unit[rows]).clip(0.3, 10), 1)
-            decays = settings.weight_decay is not None or slot.role != "vector"
-            book.decays[rows, index] = book.decay[rows] * decays if slot.weight_decay is None else slot.weight_decay
+            decays = settings.weight_decay is not None or param.role != "vector"
+            book.decays[rows, index] = book.decay[rows] * decays if param.weight_decay is None else param.weight_decay
             multiple, new = np.where(ceiling, found.multiple[rows, index], 1), found.fresh[rows, index]
             if not given:
                 book.rates[rows, index] *= multiple
@@ -115,13 +115,13 @@ class Hyperparameters:
         self.refresh()
 
     def damp(self, sensitivity: np.ndarray, rows: np.ndarray) -> None:
-        """Divides a dominant matrix's rate by the square of its excess in `[members, slots]` |g| |w|."""
+        """Divides a dominant matrix's rate by the square of its excess in `[members, params]` |g| |w|."""
         others = (sensitivity * self._matrices).sum(1, keepdims=True) - sensitivity
         excess = ratio(sensitivity * self._hidden, DOMINANT * others)
         self.book.log_damping[rows] = np.log(np.clip(excess**2, 1, MOST_DAMPING))[rows]
 
     def lift(self, moves: np.ndarray, learning: np.ndarray) -> None:
-        """Applies `[members]` log-factors to the lift of the `[members, slots]` that have had gradients."""
+        """Applies `[members]` log-factors to the lift of the `[members, params]` that have had gradients."""
         book, trained = self.book, self.book.trained > 0
         # Fresh matrices start high, so they rise only where no trained one learns.
         rising = trained | ~(trained & learning & self._matrices).any(1, keepdims=True)

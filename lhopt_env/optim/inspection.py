@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from lhopt_env.optim.slots import Slot
-from observers.statistics import ratio
+from lhopt_env.observers.statistics import ratio
+from lhopt_env.optim.params import Param
 
 # Stands for the size of weights that all start at zero.
 USUAL_RMS = 0.1
@@ -33,7 +33,7 @@ FRESH_RATE = 0.25
 
 class Inspection(NamedTuple):
     ww: np.ndarray
-    """`[members, slots]`: the sum of squared weights."""
+    """`[members, params]`: the sum of squared weights."""
     unit: np.ndarray
     """`[members]`: the typical RMS of a hidden matrix."""
     structure: np.ndarray
@@ -41,9 +41,9 @@ class Inspection(NamedTuple):
     ceiling: np.ndarray
     """`[members]`: the highest rate that is safe for a pretrained matrix; zero if the model is not pretrained."""
     fresh: np.ndarray
-    """`[members, slots]`: the matrices that have not been trained."""
+    """`[members, params]`: the matrices that have not been trained."""
     multiple: np.ndarray
-    """`[members, slots]`: of the rate, in a pretrained model. Else 1."""
+    """`[members, params]`: of the rate, in a pretrained model. Else 1."""
 
 
 def structure(matrices: torch.Tensor) -> np.ndarray:
@@ -61,46 +61,46 @@ def structure(matrices: torch.Tensor) -> np.ndarray:
 
 
 def _typical(values: np.ndarray, sizes: np.ndarray, otherwise: float) -> np.ndarray:
-    """The geometric mean of the positive entries of `[members, slots]`, weighted by `[slots]`."""
+    """The geometric mean of the positive entries of `[members, params]`, weighted by `[params]`."""
     counts = sizes * (values > 0)
     logs = (counts * np.log(np.where(values > 0, values, 1))).sum(1) / np.maximum(counts.sum(1), 1)
     return np.where(counts.any(1), np.exp(logs), otherwise)
 
 
-def _fresh(slots: Sequence[Slot], structures: np.ndarray) -> np.ndarray:
-    """`[members, slots]`. Trained attention can look random too, so a hidden matrix must also be where new ones go."""
-    roles = np.array([slot.role for slot in slots])
-    by_chance = np.array([1 + FRESH_DEVIATIONS * 2 / max(1, sum(slot.matrix)) for slot in slots])
+def _fresh(params: Sequence[Param], structures: np.ndarray) -> np.ndarray:
+    """`[members, params]`. Trained attention can look random too, so a hidden matrix must also be where new ones go."""
+    roles = np.array([param.role for param in params])
+    by_chance = np.array([1 + FRESH_DEVIATIONS * 2 / max(1, sum(param.matrix)) for param in params])
     random = (structures < np.maximum(FRESH_STRUCTURE, by_chance)) & (roles != "vector")
     trained_later = np.cumsum((~random & (roles == "hidden"))[:, ::-1], axis=1)[:, ::-1] > 0
-    thin = np.array([max(slot.matrix) >= ADAPTER_SHAPE * min(slot.matrix) for slot in slots])
+    thin = np.array([max(param.matrix) >= ADAPTER_SHAPE * min(param.matrix) for param in params])
     return random & ((roles != "hidden") | thin | ~trained_later)
 
 
 @torch.no_grad()
-def inspect(slots: Sequence[Slot], members: int, budget: int) -> Inspection:
-    ww, structures = np.zeros((2, members, len(slots)))
-    for index, slot in enumerate(slots):
-        if slot.size:
-            weights = (slot.weight if slot.shard is None else slot.shard.whole(slot.weight)).reshape(members, -1)
+def inspect(params: Sequence[Param], members: int, budget: int) -> Inspection:
+    ww, structures = np.zeros((2, members, len(params)))
+    for index, param in enumerate(params):
+        if param.size:
+            weights = (param.weight if param.shard is None else param.shard.whole(param.weight)).reshape(members, -1)
             precise = torch.promote_types(weights.dtype, torch.float32)
             ww[:, index] = torch.linalg.vector_norm(weights, dim=1, dtype=precise).double().square().cpu().numpy()
             # In a smaller matrix chance alone can look like training.
-            if slot.role != "vector" and min(slot.matrix) >= 2 and slot.size >= 256:
-                structures[:, index] = structure(weights.reshape(members, *slot.matrix))
+            if param.role != "vector" and min(param.matrix) >= 2 and param.size >= 256:
+                structures[:, index] = structure(weights.reshape(members, *param.matrix))
     ww = np.nan_to_num(ww, nan=0, posinf=0)
     structures = np.nan_to_num(structures)
-    sizes = np.array([slot.size for slot in slots], dtype=float)
-    roles = np.array([slot.role for slot in slots])
+    sizes = np.array([param.size for param in params], dtype=float)
+    roles = np.array([param.role for param in params])
     rms = np.sqrt(ww / np.maximum(sizes, 1))
     telling = next((chosen for role in ("hidden", "head") if rms[:, (chosen := roles == role)].any()), sizes > 0)
     unit = _typical(rms, sizes * telling, USUAL_RMS)
     typical = _typical(structures, sizes * (roles == "hidden"), 1.0)
-    width = _typical(np.array([[min(slot.matrix) for slot in slots]]), sizes * telling, 1.0)
+    width = _typical(np.array([[min(param.matrix) for param in params]]), sizes * telling, 1.0)
     pretrained = typical > TRAINED_STRUCTURE
-    fresh = _fresh(slots, structures)
+    fresh = _fresh(params, structures)
     # A head of one row shows no structure, so it may have been trained.
-    kinds = ("hidden" if slot.role == "head" and min(slot.matrix) < 2 else slot.role for slot in slots)
+    kinds = ("hidden" if param.role == "head" and min(param.matrix) < 2 else param.role for param in params)
     trained_starts, fresh_starts = np.array([_STARTS[kind] for kind in kinds]).T
     ceiling = pretrained * CEILING * unit / np.sqrt(width) * min(1, SHORT_RUN / budget) ** 0.25
     most = np.where(rms > 0, np.maximum(ratio(FRESH_RATE * rms, ceiling[:, None]), 1), np.inf)

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from lhopt_env.observers.ranks import Ranks
+from lhopt_env.observers.statistics import ratio
 from lhopt_env.optim.ledger import Ledger, some
-from observers.ranks import Ranks
-from observers.statistics import ratio
 
 MARKS = 64
 MARKING_STEPS = 8

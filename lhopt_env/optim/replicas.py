@@ -33,9 +33,11 @@ def reconcile(core: InnerOptimizer, gradients: list[Tensor | None], team: Team, 
     *present, invalid = ranks.sum(np.array([*(gradient is not None for gradient in gradients), not np.isfinite(norm)]))
     if invalid:
         return np.array([math.nan])
-    for index, slot in enumerate(core.slots):
+    for index, param in enumerate(core.params):
         if present[index] and gradients[index] is None:
-            gradients[index] = torch.zeros_like(slot.weight, dtype=torch.promote_types(slot.weight.dtype, torch.float))
+            gradients[index] = torch.zeros_like(
+                param.weight, dtype=torch.promote_types(param.weight.dtype, torch.float)
+            )
     if core.reads_next_gradient():
         ranks.average(gradients)
         return None

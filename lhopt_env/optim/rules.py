@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lhopt_env.backends.c.compiler import Compiler
 from lhopt_env.devices import gains_from_bfloat16
-from lhopt_env.lanes.compiler import Compiler
+from lhopt_env.optim.params import Param
 from lhopt_env.optim.shampoo import Shampoo
-from lhopt_env.optim.slots import Slot
 from lhopt_env.optim.transform import Coefficients, Refreshing, Stack, Transform, descend
 
 
@@ -42,28 +42,28 @@ class Adam:
     buffers: tuple[str, ...] = ("momentum", "variance")
     refreshing: Refreshing | None = None
 
-    def update(self, slot: Slot, gradient: Tensor, k: Coefficients, stack: Stack) -> None:
-        tensors = (slot.weight, slot.state["momentum"], slot.state["variance"], gradient)
+    def update(self, param: Param, gradient: Tensor, k: Coefficients, stack: Stack) -> None:
+        tensors = (param.weight, param.state["momentum"], param.state["variance"], gradient)
         stack.compiler.along_rows(_adam, *tensors, k.scale, k.mix, k.mix_two, k.eps, k.adam_rate, k.shrink)
 
-    def direction(self, slot: Slot, k: Coefficients, compiler: Compiler) -> Tensor:
-        u = torch.empty_like(slot.state["variance"])
-        compiler.along_rows(_adam_direction, u, slot.state["momentum"], slot.state["variance"], k.eps, k.adam_gain)
+    def direction(self, param: Param, k: Coefficients, compiler: Compiler) -> Tensor:
+        u = torch.empty_like(param.state["variance"])
+        compiler.along_rows(_adam_direction, u, param.state["momentum"], param.state["variance"], k.eps, k.adam_gain)
         return u
 
     @staticmethod
-    def update_fused(slots: Sequence[Slot], gradients: list[Tensor], k: Coefficients) -> None:
+    def update_fused(params: Sequence[Param], gradients: list[Tensor], k: Coefficients) -> None:
         """`update` for one member, in a single pass over memory."""
         device = gradients[0].device
         # At so late a step the kernel's own corrections are 1, and ours go into the rate and epsilon.
         late = _late_step(device)
         torch._fused_adamw_(
-            [slot.weight for slot in slots],
+            [param.weight for param in params],
             gradients,
-            [slot.state["momentum"] for slot in slots],
-            [slot.state["variance"] for slot in slots],
+            [param.state["momentum"] for param in params],
+            [param.state["variance"] for param in params],
             [],
-            [late] * len(slots),
+            [late] * len(params),
             lr=k.adam_rate,
             beta1=1 - k.mix,
             beta2=1 - k.mix_two,
@@ -85,12 +85,12 @@ class Sgd:
     buffers: tuple[str, ...] = ("momentum",)
     refreshing: Refreshing | None = None
 
-    def update(self, slot: Slot, gradient: Tensor, k: Coefficients, stack: Stack) -> None:
+    def update(self, param: Param, gradient: Tensor, k: Coefficients, stack: Stack) -> None:
         numbers = (k.scale, k.mix, k.sgd_gain, k.lr, k.shrink)
-        stack.compiler.along_rows(_sgd, slot.weight, slot.state["momentum"], gradient, *numbers)
+        stack.compiler.along_rows(_sgd, param.weight, param.state["momentum"], gradient, *numbers)
 
-    def direction(self, slot: Slot, k: Coefficients, compiler: Compiler) -> Tensor:
-        return slot.state["momentum"] * k.sgd_gain
+    def direction(self, param: Param, k: Coefficients, compiler: Compiler) -> Tensor:
+        return param.state["momentum"] * k.sgd_gain
 
 
 class PlainSgd:
@@ -99,15 +99,15 @@ class PlainSgd:
     buffers: tuple[str, ...] = ("momentum", "direction")
     refreshing: Refreshing | None = None
 
-    def update(self, slot: Slot, gradient: Tensor, k: Coefficients, stack: Stack) -> None:
+    def update(self, param: Param, gradient: Tensor, k: Coefficients, stack: Stack) -> None:
         gradient = gradient * k.scale
-        slot.state["momentum"].lerp_(gradient, k.mix)
+        param.state["momentum"].lerp_(gradient, k.mix)
         updating = k.mix > 0
-        slot.state["direction"].mul_(1 - k.mix).add_((gradient + slot.weight * k.weight_decay) * updating)
-        slot.weight.sub_(slot.state["direction"] * k.lr)
+        param.state["direction"].mul_(1 - k.mix).add_((gradient + param.weight * k.weight_decay) * updating)
+        param.weight.sub_(param.state["direction"] * k.lr)
 
-    def direction(self, slot: Slot, k: Coefficients, compiler: Compiler) -> Tensor:
-        return slot.state["direction"]
+    def direction(self, param: Param, k: Coefficients, compiler: Compiler) -> Tensor:
+        return param.state["direction"]
 
 
 def orthogonalise(matrices: Tensor, dtype: torch.dtype | None) -> Tensor:
@@ -132,11 +132,11 @@ class Muon:
     buffers: tuple[str, ...] = ("momentum", "direction")
     refreshing: Refreshing | None = None
 
-    def update(self, slot: Slot, gradient: Tensor, k: Coefficients, stack: Stack) -> None:
+    def update(self, param: Param, gradient: Tensor, k: Coefficients, stack: Stack) -> None:
         gradient = gradient * k.scale
-        momentum, kept = slot.state["momentum"].lerp_(gradient, k.mix), slot.state["direction"]
-        ahead = momentum.lerp(gradient, k.mix).reshape(stack.members, *slot.matrix)
-        gain = 0.2 * max(slot.matrix) ** 0.5
+        momentum, kept = param.state["momentum"].lerp_(gradient, k.mix), param.state["direction"]
+        ahead = momentum.lerp(gradient, k.mix).reshape(stack.members, *param.matrix)
+        gain = 0.2 * max(param.matrix) ** 0.5
         u = stack.compiler.across_members(
             orthogonalise, ahead if stack.rows is None else ahead[stack.rows], stack.dtype
         )
@@ -145,10 +145,10 @@ class Muon:
         else:
             moving = k.mix[stack.rows] > 0
             kept[stack.rows] = torch.where(moving, u.flatten(1).to(kept.dtype) * gain, kept[stack.rows])
-        descend(slot.weight, kept, k.lr, k.shrink)
+        descend(param.weight, kept, k.lr, k.shrink)
 
-    def direction(self, slot: Slot, k: Coefficients, compiler: Compiler) -> Tensor:
-        return slot.state["direction"]
+    def direction(self, param: Param, k: Coefficients, compiler: Compiler) -> Tensor:
+        return param.state["direction"]
 
 
 ADAM = Adam()
@@ -159,16 +159,20 @@ LARGEST_VOCABULARY = 4096
 COMPACT_FROM = 250_000
 
 
-def _shampoo(slot: Slot, scale_free: bool, weights: int) -> Transform:
-    if slot.role == "vector" or min(slot.matrix) < 2 or (slot.role != "hidden" and slot.matrix[0] > LARGEST_VOCABULARY):
+def _shampoo(param: Param, scale_free: bool, weights: int) -> Transform:
+    if (
+        param.role == "vector"
+        or min(param.matrix) < 2
+        or (param.role != "hidden" and param.matrix[0] > LARGEST_VOCABULARY)
+    ):
         return ADAM
-    return Shampoo(slot.matrix, compact=weights >= COMPACT_FROM)
+    return Shampoo(param.matrix, compact=weights >= COMPACT_FROM)
 
 
-# For each rule: from a slot, the setting `scale_free` and the number of weights in the model to the slot's transform.
-RULES: dict[str, Callable[[Slot, bool, int], Transform]] = {
-    "adamw": lambda slot, scale_free, weights: ADAM,
-    "sgd": lambda slot, scale_free, weights: Sgd() if scale_free else PlainSgd(),
-    "muon": lambda slot, scale_free, weights: Muon() if slot.role == "hidden" else ADAM,
+# For each rule: from a param, the setting `scale_free` and the number of weights in the model to the param's transform.
+RULES: dict[str, Callable[[Param, bool, int], Transform]] = {
+    "adamw": lambda param, scale_free, weights: ADAM,
+    "sgd": lambda param, scale_free, weights: Sgd() if scale_free else PlainSgd(),
+    "muon": lambda param, scale_free, weights: Muon() if param.role == "hidden" else ADAM,
     "shampoo": _shampoo,
 }

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lhopt_env.lanes.compiler import Compiler
-from lhopt_env.optim.slots import Slot
+from lhopt_env.backends.c.compiler import Compiler
+from lhopt_env.optim.params import Param
 from lhopt_env.optim.transform import Coefficients, Refreshing, Stack, descend
 
 # Larger blocks whiten better, and cost their size in time and memory per weight.
@@ -149,19 +149,19 @@ class Shampoo:
         self._sides = {"left": Side.of(matrix[0], most_numbers), "right": Side.of(matrix[1], most_numbers)}
         self._compact = compact
 
-    def begin(self, slot: Slot, members: int) -> None:
-        momentum = slot.state["momentum"]
+    def begin(self, param: Param, members: int) -> None:
+        momentum = param.state["momentum"]
         dtype = torch.bfloat16 if self._compact else momentum.dtype
-        slot.state["direction"] = torch.zeros_like(momentum, dtype=dtype)
-        slot.state["previous"] = slot.state.get("previous", torch.zeros_like(momentum)).to(dtype)
+        param.state["direction"] = torch.zeros_like(momentum, dtype=dtype)
+        param.state["previous"] = param.state.get("previous", torch.zeros_like(momentum)).to(dtype)
         for name, side in self._sides.items():
-            slot.state[f"{name}_gram"] = momentum.new_zeros(members, side.blocks * side.size, side.size)
-            slot.state[f"{name}_root"] = torch.zeros_like(slot.state[f"{name}_gram"])
+            param.state[f"{name}_gram"] = momentum.new_zeros(members, side.blocks * side.size, side.size)
+            param.state[f"{name}_root"] = torch.zeros_like(param.state[f"{name}_gram"])
 
-    def update(self, slot: Slot, gradient: Tensor, k: Coefficients, stack: Stack) -> None:
-        state, sides, rows, compiler = slot.state, tuple(self._sides.values()), stack.refresh, stack.compiler
+    def update(self, param: Param, gradient: Tensor, k: Coefficients, stack: Stack) -> None:
+        state, sides, rows, compiler = param.state, tuple(self._sides.values()), stack.refresh, stack.compiler
         if "direction" not in state:
-            self.begin(slot, stack.members)
+            self.begin(param, stack.members)
             rows = torch.arange(stack.members, device=gradient.device)
         roots, grams = (state["left_root"], state["right_root"]), (state["left_gram"], state["right_gram"])
         if rows is not None:
@@ -177,7 +177,7 @@ class Shampoo:
                 root.index_copy_(0, rows, compiler.across_members(Side.root, side, gram.index_select(0, rows), count))
         compiler.along_rows(_look_ahead, gradient, state["momentum"], k.mix)
         u = compiler.across_members(_precondition, *sides, gradient, *roots)
-        compiler.along_rows(_descend, slot.weight, state["direction"], u, k.mix, k.lr, k.shrink)
+        compiler.along_rows(_descend, param.weight, state["direction"], u, k.mix, k.lr, k.shrink)
 
-    def direction(self, slot: Slot, k: Coefficients, compiler: Compiler) -> Tensor:
-        return slot.state["direction"].to(slot.state["momentum"].dtype)
+    def direction(self, param: Param, k: Coefficients, compiler: Compiler) -> Tensor:
+        return param.state["direction"].to(param.state["momentum"].dtype)

@@ -4,9 +4,9 @@ import dataclasses
 
 from torch import Tensor
 
-from lhopt_env.lanes.compiler import Compiler
+from lhopt_env.backends.c.compiler import Compiler
+from lhopt_env.optim.params import Param
 from lhopt_env.optim.rules import Adam, PlainSgd, Sgd
-from lhopt_env.optim.slots import Slot
 from lhopt_env.optim.transform import Coefficients, Stack, Transform
 
 
@@ -24,25 +24,25 @@ class Gathered:
     def __init__(self, transform: Transform) -> None:
         self.transform, self.buffers, self.refreshing = transform, transform.buffers, transform.refreshing
 
-    def update(self, slot: Slot, gradient: Tensor, k: Coefficients, stack: Stack) -> None:
-        shard, pieces = slot.shard, slot.state
+    def update(self, param: Param, gradient: Tensor, k: Coefficients, stack: Stack) -> None:
+        shard, pieces = param.shard, param.state
         assert shard is not None
         gathered = {name: shard.whole(pieces[name]) for name in self.buffers if name != "direction"}
         if "direction" in pieces:
             # An update only writes it.
-            gathered["direction"] = pieces["direction"].new_empty(slot.shape)
-        whole = dataclasses.replace(slot, weight=shard.whole(slot.weight), state=pieces | gathered, shard=None)
+            gathered["direction"] = pieces["direction"].new_empty(param.shape)
+        whole = dataclasses.replace(param, weight=shard.whole(param.weight), state=pieces | gathered, shard=None)
         self.transform.update(whole, shard.whole(gradient), k, stack)
-        slot.weight.copy_(shard.own(whole.weight))
+        param.weight.copy_(shard.own(whole.weight))
         for name, tensor in whole.state.items():
             is_whole = name in gathered or (name not in pieces and name in weight_shaped(self))
             pieces[name] = shard.own(tensor).clone() if is_whole else tensor
 
-    def direction(self, slot: Slot, k: Coefficients, compiler: Compiler) -> Tensor:
-        return self.transform.direction(slot, k, compiler)
+    def direction(self, param: Param, k: Coefficients, compiler: Compiler) -> Tensor:
+        return self.transform.direction(param, k, compiler)
 
 
-def across_shards(transform: Transform, slot: Slot) -> Transform:
-    if slot.shard is None or slot.shard.pieces == 1 or type(transform) in (Adam, Sgd, PlainSgd):
+def across_shards(transform: Transform, param: Param) -> Transform:
+    if param.shard is None or param.shard.pieces == 1 or type(transform) in (Adam, Sgd, PlainSgd):
         return transform
     return Gathered(transform)

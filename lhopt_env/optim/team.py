@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from observers.ranks import Ranks
-from observers.shards import is_sharded
+from lhopt_env.observers.ranks import Ranks
+from lhopt_env.observers.shards import is_sharded
 
 
 class Team(NamedTuple):

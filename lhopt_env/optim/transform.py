@@ -5,12 +5,12 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from lhopt_env.lanes.compiler import Compiler
-from lhopt_env.optim.slots import Slot
+from lhopt_env.backends.c.compiler import Compiler
+from lhopt_env.optim.params import Param
 
 
 class Coefficients(NamedTuple):
-    """One slot's numbers for one update: floats, or `[members, 1]`.
+    """One param's numbers for one update: floats, or `[members, 1]`.
 
     A member that does not update has `lr`, `mix` and `mix_two` zero, which leaves it as it is, bit for bit.
     """
@@ -32,13 +32,13 @@ class Coefficients(NamedTuple):
     sgd_gain: Any
     """The momentum's bias correction, over the running RMS of the whole gradient."""
     count: Any
-    """The slot's updates so far, this one included."""
+    """The param's updates so far, this one included."""
     scale: Any
     """The factor on the gradient, which clips it and takes the mean of an accumulation."""
 
 
 class Stack(NamedTuple):
-    """What all slots share in one update."""
+    """What all params share in one update."""
 
     members: int
     rows: Tensor | None
@@ -64,10 +64,10 @@ class Transform(Protocol):
     """The names of its state. Each has the weight's shape, and starts at zero."""
     refreshing: Refreshing | None
 
-    def update(self, slot: Slot, gradient: Tensor, k: Coefficients, stack: Stack) -> None:
+    def update(self, param: Param, gradient: Tensor, k: Coefficients, stack: Stack) -> None:
         """Takes `k.scale * gradient` into the state, and moves the weight."""
 
-    def direction(self, slot: Slot, k: Coefficients, compiler: Compiler) -> Tensor:
+    def direction(self, param: Param, k: Coefficients, compiler: Compiler) -> Tensor:
         """u of the last update: the step before the rate and the weight decay."""
 
 

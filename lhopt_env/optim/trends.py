@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from lhopt_env.observers.ranks import Ranks
+from lhopt_env.observers.statistics import ratio
 from lhopt_env.optim.ledger import Ledger
-from observers.ranks import Ranks
-from observers.statistics import ratio
 
 _STEPS, _VALID, _LOSSES, _LOSS, _NORMS, _LOG_NORM, _LOG_NORM_SQUARED, _UPDATES, _CLIPPED = range(9)
 

@@ -8,18 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lhopt_env.backends.c.compiler import PLAIN, Compiler
 from lhopt_env.devices import upload
-from lhopt_env.lanes.compiler import PLAIN, Compiler
+from lhopt_env.observers.ranks import Ranks
+from lhopt_env.observers.shards import Shards
 from lhopt_env.optim.hyperparameters import Hyperparameters
 from lhopt_env.optim.ledger import Ledger, every, some
+from lhopt_env.optim.params import Param
 from lhopt_env.optim.resident import Resident, as_array, as_tensor, fetch, possibly
 from lhopt_env.optim.rules import RULES, Adam
 from lhopt_env.optim.settings import OptimSettings
 from lhopt_env.optim.sharding import across_shards
-from lhopt_env.optim.slots import Slot
 from lhopt_env.optim.transform import Coefficients, Stack
-from observers.ranks import Ranks
-from observers.shards import Shards
 
 Gradients = Sequence[Tensor | None]
 
@@ -74,22 +74,22 @@ def zero_rows(tensors: Gradients, rows: np.ndarray) -> None:
 
 class Updater:
     def __init__(
-        self, slots: Sequence[Slot], members: int, settings: OptimSettings, hyper: Hyperparameters, compiler: Compiler
+        self, params: Sequence[Param], members: int, settings: OptimSettings, hyper: Hyperparameters, compiler: Compiler
     ) -> None:
         self.compiler = compiler
-        self._slots, self._members, self._settings, self._hyper = slots, members, settings, hyper
-        weights = sum(slot.size for slot in slots)
+        self._params, self._members, self._settings, self._hyper = params, members, settings, hyper
+        weights = sum(param.size for param in params)
         self.transforms = [
-            across_shards(RULES[settings.rule](slot, settings.scale_free, weights), slot) for slot in slots
+            across_shards(RULES[settings.rule](param, settings.scale_free, weights), param) for param in params
         ]
         self._refreshing = next((each.refreshing for each in self.transforms if each.refreshing), None)
-        shards = [slot.shard for slot in slots]
-        self.shards = Shards(shards, Ranks(None, slots[0].weight.device)) if any(shards) else None
+        shards = [param.shard for param in params]
+        self.shards = Shards(shards, Ranks(None, params[0].weight.device)) if any(shards) else None
         self.apart: Ranks | None = None
         """The ranks over which the accumulated gradients have yet to be averaged."""
-        self._root_size = max(1, sum(slot.size for slot in slots if slot.trainable)) ** 0.5
+        self._root_size = max(1, sum(param.size for param in params if param.trainable)) ** 0.5
         self._dtype = getattr(torch, settings.muon_dtype) if settings.muon_dtype else None
-        each = (len(slots),)
+        each = (len(params),)
         self.book = Ledger(
             members,
             pending=(),
@@ -103,7 +103,7 @@ class Updater:
         )
         if members > 1:
             # Making these views anew would take longer than a small stack's update.
-            self._columns = slots[0].weight.new_empty(len(slots), len(Coefficients._fields), members, 1)
+            self._columns = params[0].weight.new_empty(len(params), len(Coefficients._fields), members, 1)
             self._coefficients = [Coefficients(*columns) for columns in self._columns]
 
     @property
@@ -131,30 +131,30 @@ class Updater:
     def settle(self) -> None:
         """Averages what the ranks have accumulated apart."""
         if self.apart is not None:
-            self.apart.average(slot.state.get("accumulated") for slot in self._slots)
+            self.apart.average(param.state.get("accumulated") for param in self._params)
             self.apart = None
 
     def accumulate(self, gradients: Gradients, valid: np.ndarray) -> None:
         """Adds gradients whose invalid rows are zero."""
         self.book.pending += valid
-        for slot, gradient in zip(self._slots, gradients, strict=True):
-            if gradient is not None and "accumulated" in slot.state:
-                slot.state["accumulated"].add_(gradient)
+        for param, gradient in zip(self._params, gradients, strict=True):
+            if gradient is not None and "accumulated" in param.state:
+                param.state["accumulated"].add_(gradient)
             elif gradient is not None:
-                slot.state["accumulated"] = gradient.clone()
+                param.state["accumulated"] = gradient.clone()
 
     def apply_accumulated(self, due: np.ndarray, schedule: np.ndarray, steps: np.ndarray) -> np.ndarray:
         """`apply` of the mean of what the members `due` have accumulated."""
         self.settle()
-        sums = [slot.state.get("accumulated") for slot in self._slots]
+        sums = [param.state.get("accumulated") for param in self._params]
         counts = np.maximum(self.book.pending, 1)
         clipped = self.apply(sums, self.norms(sums) / counts, due, schedule, steps, 1 / counts)
         np.copyto(self.book.pending, 0, where=due)
         if some(self.book.pending):
             zero_rows(sums, due)
         else:
-            for slot in self._slots:
-                slot.state.pop("accumulated", None)
+            for param in self._params:
+                param.state.pop("accumulated", None)
         return clipped
 
     def apply(
@@ -186,20 +186,20 @@ class Updater:
         table = self._table(rates, mix, mix_two, factors * scale[:, None])
         rows = None if every(due) else self._indices(due)
         stack = Stack(self._members, rows, self._dtype, self._stale(due, steps), self.compiler)
-        fused: dict[tuple[Coefficients, torch.dtype, torch.device], tuple[list[Slot], list[Tensor]]] = {}
-        for slot, transform, gradient, k in zip(self._slots, self.transforms, gradients, table, strict=True):
+        fused: dict[tuple[Coefficients, torch.dtype, torch.device], tuple[list[Param], list[Tensor]]] = {}
+        for param, transform, gradient, k in zip(self._params, self.transforms, gradients, table, strict=True):
             if gradient is None:
                 continue
-            if transform.buffers[0] not in slot.state:
-                slot.state.update({name: torch.zeros_like(slot.weight) for name in transform.buffers})
-            if type(transform) is Adam and self._members == 1 and _fusable(slot, gradient, k.scale):
+            if transform.buffers[0] not in param.state:
+                param.state.update({name: torch.zeros_like(param.weight) for name in transform.buffers})
+            if type(transform) is Adam and self._members == 1 and _fusable(param, gradient, k.scale):
                 batch = fused.setdefault((k, gradient.dtype, gradient.device), ([], []))
-                batch[0].append(slot)
+                batch[0].append(param)
                 batch[1].append(gradient)
             else:
-                transform.update(slot, gradient, k, stack)
-        for (k, _, _), (slots, batch_gradients) in fused.items():
-            Adam.update_fused(slots, batch_gradients, k)
+                transform.update(param, gradient, k, stack)
+        for (k, _, _), (params, batch_gradients) in fused.items():
+            Adam.update_fused(params, batch_gradients, k)
         return clipped
 
     def _stale(self, due: np.ndarray, steps: np.ndarray) -> Tensor | None:
@@ -218,19 +218,19 @@ class Updater:
         return self._indices(stale) if some(stale) else None
 
     def _indices(self, rows: np.ndarray) -> Tensor:
-        return upload(np.flatnonzero(possibly(rows)), self._slots[0].weight.device)
+        return upload(np.flatnonzero(possibly(rows)), self._params[0].weight.device)
 
     def last_coefficients(self) -> list[Coefficients]:
-        """For each slot, what turns its state into m and u."""
+        """For each param, what turns its state into m and u."""
         values = self._hyper.values
         return self._table(values["lr"], values["momentum"], values["adam-beta-two"], values["lr"])
 
     def _table(self, lr: np.ndarray, mix: np.ndarray, mix_two: np.ndarray, factors: np.ndarray) -> list[Coefficients]:
-        """For each slot. A stack's are overwritten by the next call."""
+        """For each param. A stack's are overwritten by the next call."""
         book, values = self.book, self._hyper.values
         rms = self.running_norm[:, None] / self._root_size
         eps = values["adam-eps"] * rms if self._settings.scale_free else values["adam-eps"]
-        # Before a slot's first update its state is zero, and any divisor will do.
+        # Before a param's first update its state is zero, and any divisor will do.
         correction, root = np.maximum(book.correction, 1e-4), np.sqrt(np.maximum(book.correction_two, 1e-8))
         decay, gain = values["weight-decay"], root / correction
         eps = np.maximum(eps * root, SMALLEST_EPS)
@@ -243,7 +243,7 @@ class Updater:
         return self._coefficients
 
     def _clip_factors(self, norms: np.ndarray) -> np.ndarray:
-        """`[members, slots]`. A scope may have a limit of its own, but the norm is always the whole gradient's."""
+        """`[members, params]`. A scope may have a limit of its own, but the norm is always the whole gradient's."""
         limits = self._hyper.values["grad-norm-clip"]
         if self._settings.clipping == "relative":
             limits = limits * np.where(self.book.norm_weight > 0, self.running_norm, np.inf)[:, None]
@@ -269,7 +269,7 @@ class Updater:
         return results, clipped if self.shards is None else self.shards.ranks.sum(clipped) > 0
 
 
-def _fusable(slot: Slot, gradient: Tensor, factor: float) -> bool:
+def _fusable(param: Param, gradient: Tensor, factor: float) -> bool:
     """The fused kernel walks its tensors' memory in step, and takes the gradient's divisor in float32."""
-    same_layout = gradient.stride() == slot.weight.stride() == slot.state["momentum"].stride()
+    same_layout = gradient.stride() == param.weight.stride() == param.state["momentum"].stride()
     return same_layout and factor > 1e-30 and (gradient.is_cpu or gradient.is_cuda)

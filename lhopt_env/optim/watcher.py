@@ -6,37 +6,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lhopt_env.observers.statistics import cosine_gradient_update, ratio
+from lhopt_env.observers.summaries import KINDS, summarise
+from lhopt_env.observers.sums import Sums, arrange, by_scope, dot_products, in_units_of, with_optional
+from lhopt_env.observers.trackers import Snapshot
 from lhopt_env.optim.hyperparameters import Hyperparameters
 from lhopt_env.optim.inspection import USUAL_RMS
 from lhopt_env.optim.ledger import Ledger, every
+from lhopt_env.optim.params import ROLES, Param, membership
 from lhopt_env.optim.resident import as_array, as_tensor
-from lhopt_env.optim.settings import OptimSettings, as_tracker
-from lhopt_env.optim.slots import ROLES, Slot, membership
+from lhopt_env.optim.settings import OptimSettings
 from lhopt_env.optim.updater import Gradients, Updater
-from observers.statistics import cosine_gradient_update, ratio
-from observers.summaries import FIELDS, KINDS, summarise
-from observers.sums import Sums, arrange, by_scope, dot_products, in_units_of, with_optional
-from observers.trackers import Observation, Snapshot
+from lhopt_env.policy.settings import as_tracker, observation_layout, summary_fields
 
 _UU, _SIZE = Sums._fields.index("uu"), Sums._fields.index("size")
-
-
-def summary_fields(settings: OptimSettings) -> tuple[str, ...]:
-    return tuple(field for field in FIELDS if field not in settings.skip_statistics)
-
-
-def observation_layout(settings: OptimSettings) -> Observation:
-    # The global rate has the weights' unit. An agent sees it as the update size instead.
-    shown = [name for name in settings.actions if name != "lr"]
-    labels = {"scopes": settings.scopes, "actions": shown, "fields": summary_fields(settings)}
-    return Observation([as_tracker(observer) for observer in settings.observers], dict(labels))
 
 
 class Watcher:
     """A sample takes two valid steps in a row: the first gradient is kept, and the second is measured against it."""
 
-    def __init__(self, slots: Sequence[Slot], members: int, settings: OptimSettings, updater: Updater) -> None:
-        self._slots, self._members, self._settings, self._updater = slots, members, settings, updater
+    def __init__(self, params: Sequence[Param], members: int, settings: OptimSettings, updater: Updater) -> None:
+        self._params, self._members, self._settings, self._updater = params, members, settings, updater
         self.layout = observation_layout(settings)
         self._needs = {needs for observer in settings.observers if (needs := as_tracker(observer).needs)}
         self.kinds = [kind for kind in KINDS if kind in self._needs]
@@ -46,29 +36,29 @@ class Watcher:
                 "Leave it out of `observers`."
             )
         self._fields = summary_fields(settings)
-        self._membership = np.stack([membership(slots, scope) for scope in settings.scopes], axis=1).astype(float)
+        self._membership = np.stack([membership(params, scope) for scope in settings.scopes], axis=1).astype(float)
         self.book = Ledger(
             members,
             paired=(),
             previous_norm=(),
-            first_ww=(len(slots),),
-            sums=(len(slots), len(Sums._fields)),
+            first_ww=(len(params),),
+            sums=(len(params), len(Sums._fields)),
             summaries=(len(self.kinds), len(settings.scopes), len(self._fields)),
             summarised=(),
         )
-        self._sizes = np.array([max(1, slot.size) for slot in slots])
+        self._sizes = np.array([max(1, param.size) for param in params])
 
     def keep(self, gradients: Gradients, rows: np.ndarray, norms: np.ndarray) -> None:
         """Keeps the gradients of `rows` for the next sample."""
-        chosen = None if every(rows) else as_tensor(rows, self._slots[0].weight.device)[:, None]
-        for slot, gradient in zip(self._slots, gradients, strict=True):
+        chosen = None if every(rows) else as_tensor(rows, self._params[0].weight.device)[:, None]
+        for param, gradient in zip(self._params, gradients, strict=True):
             if gradient is None:
-                if "previous" in slot.state:
-                    slot.state["previous"].zero_()
+                if "previous" in param.state:
+                    param.state["previous"].zero_()
                 continue
-            if "previous" not in slot.state:
-                slot.state["previous"] = torch.zeros_like(gradient)
-            previous = slot.state["previous"]
+            if "previous" not in param.state:
+                param.state["previous"] = torch.zeros_like(gradient)
+            previous = param.state["previous"]
             previous.copy_(gradient if chosen is None else torch.where(chosen, gradient, previous))
         np.copyto(self.book.paired, 1, where=rows)
         np.copyto(self.book.previous_norm, norms, where=rows)
@@ -78,23 +68,23 @@ class Watcher:
         book, members, compiler = self.book, self._members, self._updater.compiler
         indices, measured = [], []
         tensors: dict[str, dict[int, Tensor]] = {kind: {} for kind in self.kinds}
-        parts = zip(self._slots, self._updater.transforms, self._updater.last_coefficients(), gradients, strict=True)
-        for index, (slot, transform, k, gradient) in enumerate(parts):
+        parts = zip(self._params, self._updater.transforms, self._updater.last_coefficients(), gradients, strict=True)
+        for index, (param, transform, k, gradient) in enumerate(parts):
             if gradient is None:
                 continue
-            started = "momentum" in slot.state
+            started = "momentum" in param.state
             previous = (
-                slot.state["previous"].to(gradient.dtype) if "previous" in slot.state else torch.zeros_like(gradient)
+                param.state["previous"].to(gradient.dtype) if "previous" in param.state else torch.zeros_like(gradient)
             )
-            momentum = slot.state["momentum"] if started else torch.zeros_like(gradient)
-            direction = transform.direction(slot, k, compiler) if started else momentum
-            five = (gradient, previous, momentum, direction, slot.weight)
+            momentum = param.state["momentum"] if started else torch.zeros_like(gradient)
+            direction = transform.direction(param, k, compiler) if started else momentum
+            five = (gradient, previous, momentum, direction, param.weight)
             g, p, m, u, w = five if members > 1 else [tensor.reshape(1, -1) for tensor in five]
             indices.append(index)
             dots = compiler.along_rows(dot_products, g, p, m, u, w)
             measured.append(with_optional(dots, g, p, u, self._needs, self._settings.variance_threshold))
             if self.kinds:
-                output = outputs.get(slot.names[0].rpartition(".")[0]) if slot.names else None
+                output = outputs.get(param.names[0].rpartition(".")[0]) if param.names else None
                 for kind, tensor in zip(KINDS, (w, u, g, output), strict=True):
                     if kind in tensors and tensor is not None:
                         tensors[kind][index] = tensor
@@ -133,18 +123,18 @@ class Watcher:
                     book.summaries[rows, which, scope] = mix * found + (1 - mix) * book.summaries[rows, which, scope]
 
     def sensitivity(self) -> np.ndarray:
-        """`[members, slots]`: |g| |w| in a common unit. It bounds what a relative change of a slot does to the loss."""
+        """`[members, params]`: |g| |w| in a common unit. It bounds what a relative change does to the loss."""
         sums = Sums(*self.book.sums.transpose(2, 0, 1))
         return np.sqrt(sums.gg * sums.ww)
 
     @property
     def sampled(self) -> np.ndarray:
-        """`[members, slots]`: which have had a gradient in a sample."""
+        """`[members, params]`: which have had a gradient in a sample."""
         return self.book.sums[..., _SIZE] > 0
 
     def alignment(self) -> np.ndarray:
         """`[members]`: the cosine of gradient and last update: of the hidden matrices or, if none learns, of all."""
-        scopes = np.stack([membership(self._slots, "hidden"), membership(self._slots, "all")], axis=1)
+        scopes = np.stack([membership(self._params, "hidden"), membership(self._params, "all")], axis=1)
         sums = by_scope(self.book.sums, scopes.astype(float))
         cosines = cosine_gradient_update(sums)
         return np.where(sums.size[:, 0] > 0, cosines[:, 0], cosines[:, 1])
@@ -158,9 +148,9 @@ class Watcher:
         samples = ratio(book.sums[..., _SIZE], self._sizes)
         sums, first_ww, scopes = book.sums, book.first_ww * samples, self._membership
         if self._settings.stand_ins:
-            roles = (membership(self._slots, role) & self.sampled.any(0) for role in ROLES)
-            leading = next((inside for inside in roles if inside.any()), self.sampled.any(0))
-            scopes = np.where(np.array(self._settings.scopes) == "hidden", leading[:, None], scopes)
+            roles = (membership(self._params, role) & self.sampled.any(0) for role in ROLES)
+            leading = next((inside for inside in roles if inside.any()), membership(self._params, "hidden"))
+            scopes = np.where(np.array(self._settings.scopes) == "hidden", np.asarray(leading)[:, None], scopes)
             from_zero = (first_ww @ leading == 0)[:, None] * USUAL_RMS**2 * sums[..., _SIZE] * (first_ww == 0)
             sums, first_ww = sums + from_zero[..., None] * (np.array(Sums._fields) == "ww"), first_ww + from_zero
         snapshot = Snapshot(

@@ -7,9 +7,9 @@ import psutil
 import pytest
 from ray.cluster_utils import Cluster
 
-from agents import train as training
-from agents.cluster import private_head
-from agents.workers import open_workers
+from lhopt_env.agents import train as training
+from lhopt_env.agents.cluster import private_head
+from lhopt_env.agents.workers import open_workers
 
 
 def test_a_local_ray_runs_jobs_passes_their_errors_on_and_starts_no_dashboard():

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from agents.rollout import play
+from lhopt_env.agents.rollout import play
 
 
 def rates(episode):

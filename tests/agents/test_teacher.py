@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from agents.teacher import teach
+from lhopt_env.agents.teacher import teach
 
 ACTIONS = ["lr", "weight-decay", "gradient-accumulation"]
 

@@ -14,14 +14,14 @@ import torch
 from stable_baselines3.common.logger import Logger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from agents import workers
-from agents.episodes import WORST, play_cohort, standardise
-from agents.learner import Learner
-from agents.network import inputs
-from agents.recipe import RECIPES, Recipe
-from agents.rollout import play
-from agents.train import Training, resolve, train
 from lhopt_env import Policy
+from lhopt_env.agents import workers
+from lhopt_env.agents.episodes import WORST, play_cohort, standardise
+from lhopt_env.agents.learner import Learner
+from lhopt_env.agents.network import inputs
+from lhopt_env.agents.recipe import RECIPES, Recipe
+from lhopt_env.agents.rollout import play
+from lhopt_env.agents.train import Training, resolve, train
 from lhopt_env.cli import main
 from lhopt_env.tasks.registry import find_task
 

@@ -3,12 +3,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from benchmarks import worker
-from benchmarks.command import BenchSettings, run_benchmark
 from lhopt_env import Policy
-from lhopt_env.optim.prefixes import parse_action
-from lhopt_env.optim.settings import OptimSettings, PolicySettings
-from lhopt_env.optim.watcher import observation_layout
+from lhopt_env.benchmarks import worker
+from lhopt_env.benchmarks.command import BenchSettings, run_benchmark
+from lhopt_env.optim.settings import OptimSettings
+from lhopt_env.policy.actions import parse_action
+from lhopt_env.policy.settings import PolicySettings, observation_layout
 
 TASKS = """
 import dataclasses

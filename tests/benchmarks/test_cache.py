@@ -4,8 +4,8 @@ from functools import partial
 import pytest
 from torch import nn
 
-from benchmarks.cache import TaskCache
-from benchmarks.fingerprint import fingerprint
+from lhopt_env.benchmarks.cache import TaskCache
+from lhopt_env.benchmarks.fingerprint import fingerprint
 from lhopt_env.tasks import models
 from lhopt_env.tasks.registry import find_task
 

@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks import worker
-from benchmarks.command import BenchSettings, bench
-from benchmarks.methods import METHODS
-from benchmarks.report import render
-from benchmarks.runs import SCORING_SEEDS, Outcome
-from benchmarks.suites import SUITES
-from benchmarks.tables import as_markdown
+from lhopt_env.benchmarks import worker
+from lhopt_env.benchmarks.command import BenchSettings, bench
+from lhopt_env.benchmarks.methods import METHODS
+from lhopt_env.benchmarks.report import render
+from lhopt_env.benchmarks.runs import SCORING_SEEDS, Outcome
+from lhopt_env.benchmarks.suites import SUITES
+from lhopt_env.benchmarks.tables import as_markdown
 
 
 def test_a_cached_run_is_timed_again(judge, policy_file, monkeypatch):

@@ -1,7 +1,7 @@
 from pathlib import Path
 from xml.etree import ElementTree
 
-from benchmarks import headline
+from lhopt_env.benchmarks import headline
 
 RELEASED = Path(__file__).with_name("released") / "results-1.json"
 

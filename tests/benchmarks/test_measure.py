@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from benchmarks.measure import BUDGETS, Ladder, estimate
+from lhopt_env.benchmarks.measure import BUDGETS, Ladder, estimate
 
 
 def ladder(*losses):

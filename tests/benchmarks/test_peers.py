@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch import nn
 
-from benchmarks.peers import PEERS, RECIPES, Muon, WideProducts, hidden_matrices, optional
-from benchmarks.runs import Run
-from benchmarks.training import train_peer
+from lhopt_env.benchmarks.peers import PEERS, RECIPES, Muon, WideProducts, hidden_matrices, optional
+from lhopt_env.benchmarks.runs import Run
+from lhopt_env.benchmarks.training import train_peer
 from lhopt_env.tasks import models
 from lhopt_env.tasks.job import Job
 from lhopt_env.tasks.registry import find_task

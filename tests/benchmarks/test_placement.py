@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks import worker
-from benchmarks.runs import Run
+from lhopt_env.benchmarks import worker
+from lhopt_env.benchmarks.runs import Run
 from lhopt_env.cli import main
 from lhopt_env.tasks.job import Job
 

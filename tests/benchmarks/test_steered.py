@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.runs import Outcome, Run
-from benchmarks.steered import FixedAccumulation, Replay, average_moves, in_unit, train_lhopt
 from lhopt_env import Policy
+from lhopt_env.benchmarks.runs import Outcome, Run
+from lhopt_env.benchmarks.steered import FixedAccumulation, Replay, average_moves, in_unit, train_lhopt
 from lhopt_env.tasks.job import Job
 from lhopt_env.tasks.registry import find_task
 

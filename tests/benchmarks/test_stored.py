@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from benchmarks import worker
-from benchmarks.cache import SHIPPED
-from benchmarks.fingerprint import Fingerprint
+from lhopt_env.benchmarks import worker
+from lhopt_env.benchmarks.cache import SHIPPED
+from lhopt_env.benchmarks.fingerprint import Fingerprint
 
 # The first two need a download, and the third's text differs between Python versions.
 UNCHECKED = ("far-encoder", "far-language-model", "docs-gru")

@@ -3,8 +3,8 @@ import math
 
 import pytest
 
-from benchmarks.runs import Outcome
-from benchmarks.tuning import mean_loss, widen
+from lhopt_env.benchmarks.runs import Outcome
+from lhopt_env.benchmarks.tuning import mean_loss, widen
 
 
 def grid(function, start, **limits):

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from observers import statistics
-from observers.summaries import FIELDS, summarise
-from observers.sums import by_scope, collect, measure
+from lhopt_env.observers import statistics
+from lhopt_env.observers.summaries import FIELDS, summarise
+from lhopt_env.observers.sums import by_scope, collect, measure
 
 NEEDS = ("u_abs", "varying", "g_sixth")
 norm = np.linalg.norm

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from lhopt_env import LHOpt, Task, Tracker
+from lhopt_env.observers.trackers import TRACKERS
 from lhopt_env.tasks.job import Job
 from lhopt_env.tasks.models import Quadratic, own_loss
-from observers.trackers import TRACKERS
 
 PLAIN = {"shape": "constant", "clipping": "none", "weight_decay": 0.0, "lr": 0.01}
 

@@ -11,8 +11,8 @@ import pytest
 import torch
 from pydantic import TypeAdapter
 
-from benchmarks.results import Results
 from lhopt_env import Policy
+from lhopt_env.benchmarks.results import Results
 from lhopt_env.cli import main
 
 FOLDER = Path(__file__).with_name("988d40c")

@@ -26,7 +26,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 from lhopt_env import Guard, InvalidGradientError, LHOpt, Monitor
-from observers.trackers import DEFAULT_TRACKERS
+from lhopt_env.observers.trackers import DEFAULT_TRACKERS
 
 RANK, FOLDER = int(sys.argv[1]), Path(sys.argv[2])
 STEPS = 24

@@ -7,8 +7,8 @@ from torch import nn
 from lhopt_env import LHOpt
 from lhopt_env.optim.clock import LONGEST_WINDOW, Clock, trapezoid
 from lhopt_env.optim.inspection import inspect, structure
-from lhopt_env.optim.prefixes import ALIASES, PREFIXES
-from lhopt_env.optim.slots import model_slots
+from lhopt_env.optim.params import model_params
+from lhopt_env.policy.actions import ALIASES, PREFIXES
 from lhopt_env.tasks.job import Job
 from lhopt_env.tasks.models import TransformerLM
 
@@ -102,7 +102,7 @@ def test_the_base_shape():
 
 @pytest.mark.parametrize("tied", [False, True])
 def test_roles_in_a_transformer(tied):
-    roles = {slot.names[0]: slot.role for slot in model_slots(TransformerLM(20, 4, 8, 1, tied=tied))}
+    roles = {param.names[0]: param.role for param in model_params(TransformerLM(20, 4, 8, 1, tied=tied))}
     assert roles["embedding.weight"] == roles["position.weight"] == "embedding"
     assert roles["blocks.0.qkv.weight"] == roles["blocks.0.feed.2.weight"] == "hidden"
     assert roles["norm.weight"] == roles["blocks.0.qkv.bias"] == "vector"
@@ -175,7 +175,7 @@ def test_a_matrix_that_outweighs_the_others_is_slowed_by_the_square_of_its_exces
 
 def test_a_head_inside_a_part_is_found_before_the_last_matrix():
     model = nn.ModuleDict({"net": nn.ModuleDict({"head": nn.Linear(4, 4)}), "expert": nn.Linear(4, 4)})
-    assert [slot.role for slot in model_slots(model)][::2] == ["head", "hidden"]
+    assert [param.role for param in model_params(model)][::2] == ["head", "hidden"]
 
 
 def test_a_random_looking_matrix_is_fresh_only_as_an_adapter_or_after_the_trained_ones():
@@ -183,12 +183,12 @@ def test_a_random_looking_matrix_is_fresh_only_as_an_adapter_or_after_the_traine
     shapes = {"value": (64, 64), "adapter": (64, 8), "trained": (64, 256), "new": (64, 64), "head": (64, 1)}
     model = nn.ModuleDict({name: nn.Linear(*shape, bias=False) for name, shape in shapes.items()})
     model.trained.weight.data = 0.02 * torch.randn(256, 4) @ torch.randn(4, 64)
-    found = inspect(model_slots(model), 1, 100)
+    found = inspect(model_params(model), 1, 100)
     assert found.multiple.tolist() == [[1, 8, 1, 8, 8]]
-    assert inspect(model_slots(model), 1, 1600).ceiling == pytest.approx(found.ceiling / 2)
+    assert inspect(model_params(model), 1, 1600).ceiling == pytest.approx(found.ceiling / 2)
     # Small weights of its own hold a fresh matrix back.
     nn.init.constant_(model.head.weight, 8 * found.ceiling[0])
-    assert inspect(model_slots(model), 1, 100).multiple[0, -1] == pytest.approx(2)
+    assert inspect(model_params(model), 1, 100).multiple[0, -1] == pytest.approx(2)
 
 
 @pytest.mark.parametrize(

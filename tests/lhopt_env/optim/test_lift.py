@@ -8,7 +8,7 @@ from torch import nn
 from lhopt_env import LHOpt
 from lhopt_env.optim.inspection import inspect
 from lhopt_env.optim.lift import lift_moves
-from lhopt_env.optim.slots import model_slots
+from lhopt_env.optim.params import model_params
 
 
 def pretrained(seed=0):
@@ -92,7 +92,7 @@ def test_a_lifted_run_resumes_bit_for_bit():
 
 
 def test_a_small_fresh_head_is_seldom_taken_for_a_trained_one():
-    assert sum(not inspect(model_slots(pretrained(seed)), 1, 100).fresh[0, 2] for seed in range(200)) <= 2
+    assert sum(not inspect(model_params(pretrained(seed)), 1, 100).fresh[0, 2] for seed in range(200)) <= 2
 
 
 def test_the_default_adapts_a_pretrained_model_to_a_distant_job_as_well_as_tuned_adamw():

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from lhopt_env import LHOpt
-from observers.inputs import fingerprints
+from lhopt_env.observers.inputs import fingerprints
 
 OBSERVERS = ("log-passes", "log-planned-passes", "log-weights-per-example")
 DATA = torch.randn(8000, 5, generator=torch.Generator().manual_seed(0))

@@ -7,9 +7,9 @@ from torch import nn
 
 from lhopt_env import LHOpt
 from lhopt_env.optim.core import InnerOptimizer
+from lhopt_env.optim.params import Param
 from lhopt_env.optim.rules import RULES, orthogonalise
 from lhopt_env.optim.settings import OptimSettings
-from lhopt_env.optim.slots import Slot
 from lhopt_env.tasks.job import Job
 
 SAME = {"lr": 0.01, "weight_decay": 0.1}
@@ -62,15 +62,15 @@ def test_a_rule_follows_its_twin(make_task, rule, clipping, accumulation):
 @pytest.mark.parametrize("members", [1, 2])
 def test_adam_stays_unbiased_when_its_betas_move(members):
     """One member takes the fused kernel, and two take the plain path."""
-    slot = Slot(torch.zeros(members, 5), (5,), "vector")
+    param = Param(torch.zeros(members, 5), (5,), "vector")
     settings = OptimSettings(actions=("momentum", "adam-beta-two"), clipping="none", **TWIN | {"weight_decay": 0.0})
-    optimizer, every = InnerOptimizer([slot], members, 100, settings), np.ones(members, dtype=bool)
+    optimizer, every = InnerOptimizer([param], members, 100, settings), np.ones(members, dtype=bool)
     optimizer.start(every)
     for step in range(10):
         optimizer.step([torch.full((members, 5), 3.0)], None, every)
         optimizer.decide(np.full((members, 2), 0.25 if step < 6 else -0.25), every)
     # Under a constant gradient, correct averages make every step exactly the rate.
-    torch.testing.assert_close(slot.weight, torch.full((members, 5), -0.1))
+    torch.testing.assert_close(param.weight, torch.full((members, 5), -0.1))
 
 
 def test_relative_clipping_caps_a_spike_at_a_multiple_of_the_running_norm():
@@ -97,15 +97,15 @@ def test_orthogonalising_keeps_singular_vectors_and_evens_the_values(shape):
 @pytest.mark.parametrize("rule", RULES)
 def test_a_member_that_does_not_update_is_untouched_bit_for_bit(rule):
     generator = torch.Generator().manual_seed(0)
-    slots = [Slot(torch.randn(2, 24, generator=generator), (4, 6), role) for role in ("hidden", "head", "vector")]
-    optimizer, every = InnerOptimizer(slots, 2, 1000, OptimSettings(rule=rule)), np.ones(2, dtype=bool)
+    params = [Param(torch.randn(2, 24, generator=generator), (4, 6), role) for role in ("hidden", "head", "vector")]
+    optimizer, every = InnerOptimizer(params, 2, 1000, OptimSettings(rule=rule)), np.ones(2, dtype=bool)
     optimizer.start(every)
 
     def gradients():
-        return [torch.randn(2, 24, generator=generator) for _ in slots]
+        return [torch.randn(2, 24, generator=generator) for _ in params]
 
     def row(member):
-        return torch.cat([t[member].flatten() for s in slots for t in (s.weight, *s.state.values())])
+        return torch.cat([t[member].flatten() for s in params for t in (s.weight, *s.state.values())])
 
     for _ in range(4):
         optimizer.step(gradients(), None, every)

@@ -1,0 +1,1 @@
+"""Training policies, and hand-made agents."""

@@ -1,0 +1,1 @@
+"""What a user's training loop touches: `LHOpt`, `Monitor` and `Guard`."""

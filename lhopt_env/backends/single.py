@@ -1,0 +1,68 @@
+"""The gradients of one member, from the task's own model and plain autograd."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from lhopt_env.backends.c.compiler import PLAIN
+from lhopt_env.observers.inputs import Inputs
+from lhopt_env.optim.core import InnerOptimizer
+from lhopt_env.optim.diagnosis import Sentry
+from lhopt_env.optim.params import model_params
+from lhopt_env.optim.scaling import OwnScaler
+from lhopt_env.optim.settings import OptimSettings
+from lhopt_env.optim.updater import Gradients
+from lhopt_env.optim.weights import Weights
+from lhopt_env.tasks.job import Job
+from lhopt_env.tasks.task import Task
+
+
+class Single:
+    members, compiler = 1, PLAIN
+
+    def __init__(self, task: Task, seed: int, device: torch.device, settings: OptimSettings) -> None:
+        self._job = Job(task, seed, device)
+        self.model, self.randomness = self._job.model, self._job.randomness
+        self.params = model_params(self.model)
+        self._parameters = list(self.model.parameters())
+        self._weights = Weights(self._parameters, self.params)
+        self._sentry = Sentry(self.model, settings.max_consecutive_invalid, settings.debug)
+        in_float16 = torch.float16 in {task.autocast, *(parameter.dtype for parameter in self._parameters)}
+        self._scaler = OwnScaler() if in_float16 else None
+
+    @property
+    def new_epoch(self) -> np.ndarray:
+        return self._job.feed.new_epoch
+
+    @property
+    def diagnosis(self) -> str:
+        """Of the latest skipped step."""
+        return str(self._sentry.skips[-1]) if self._sentry.skips else ""
+
+    def gradients(self, active: np.ndarray) -> tuple[Gradients, np.ndarray]:
+        for parameter in self._parameters:
+            parameter.grad = None
+        batch = self._job.next_batch()
+        if self._sentry.debugger is not None:
+            self._sentry.debugger.see_batch(batch)
+        loss = self._job.loss(batch)
+        (loss if self._scaler is None else loss.float() * self._scaler.scale).backward()
+        gradients = self._weights.gradients()
+        if self._scaler is not None:
+            self._scaler.unscale(gradients)
+        return gradients, np.array([loss.item()])
+
+    def examples(self, inputs: Inputs, rows: np.ndarray) -> Iterator[tuple[np.ndarray, torch.Tensor]]:
+        yield rows, inputs.take()
+
+    def commit(self, valid: np.ndarray, gradients: Gradients, losses: np.ndarray, optimizer: InnerOptimizer) -> None:
+        self._weights.write()
+        overflow = self._scaler is not None and self._scaler.update(bool(valid[0]), losses[0])
+        if valid[0]:
+            self._sentry.accept()
+        else:
+            self._sentry.reject_step(optimizer, gradients, losses, overflow)
+
+    def validate(self) -> np.ndarray:
+        return np.array([self._job.validate()])

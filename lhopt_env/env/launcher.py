@@ -1,0 +1,71 @@
+"""Starts runs: draws the task, and stacks the members where their model allows it."""
+
+import warnings
+from collections.abc import Sequence
+
+import torch
+
+from lhopt_env.backends.capture import CannotStack
+from lhopt_env.backends.memory import check_fits
+from lhopt_env.backends.single import Single
+from lhopt_env.backends.stacked import Graphs, Stacked
+from lhopt_env.env.run import Run, with_gradients
+from lhopt_env.env.settings import EnvSettings
+from lhopt_env.optim.core import InnerOptimizer
+from lhopt_env.policy.settings import as_tracker
+from lhopt_env.tasks.job import build_model
+from lhopt_env.tasks.randomness import Purpose, Randomness, stream
+from lhopt_env.tasks.registry import task_source
+from lhopt_env.tasks.task import Task
+
+
+class Launcher:
+    def __init__(self, settings: EnvSettings) -> None:
+        self.settings, self.device = settings, torch.device(settings.device)
+        self.source = task_source(settings.task)
+        self._graphs = Graphs()
+        self._unstackable: list[object] = []
+        self._fitting: tuple[Task | None, int] = (None, 0)
+        if settings.module_scopes:
+            # Modules can only be checked against a model. Doing so now puts the error where the mistake was made.
+            task = self.draw(0)
+            learner = Single(task, 0, self.device, settings)
+            InnerOptimizer(learner.params, 1, task.steps, settings, learner.model)
+
+    @with_gradients
+    def draw(self, seed: int) -> Task:
+        return self.source if isinstance(self.source, Task) else self.source(stream(seed, Purpose.TASK))
+
+    @with_gradients
+    def check_fits(self, members: int, task: Task) -> None:
+        """Refuses members that memory cannot hold. A task is not checked again, since by then they fill it."""
+        if task is not self._fitting[0] or members > self._fitting[1]:
+            with Randomness(0, Purpose.MODEL, self.device):
+                check_fits(members, build_model(task, torch.device("cpu")), self.device)
+            self._fitting = (task, members)
+
+    @with_gradients
+    def single(self, seed: int, task: Task | None = None) -> Run:
+        task, optim = self.settings.adapt(task or self.draw(seed))
+        return Run(task, Single(task, seed, self.device, optim), optim, self.settings)
+
+    @with_gradients
+    def cohort(self, seeds: Sequence[int], shared: bool, stack: bool = True) -> list[Run]:
+        """Runs for `seeds`, in order, on the first seed's task: one run of them all if they can be stacked."""
+        drawn = self.draw(seeds[0])
+        self.check_fits(len(seeds), drawn)
+        if stack and not self.settings.debug and len(seeds) > 1 and drawn.model not in self._unstackable:
+            task, optim = self.settings.adapt(drawn)
+            try:
+                if any(as_tracker(observer).needs == "activations" for observer in optim.observers):
+                    raise CannotStack("its activations are tracked")
+                if task.autocast == torch.float16:
+                    raise CannotStack("in float16 each member has a loss scale of its own")
+                learners = Stacked(task, seeds, self.device, shared, self._graphs, optim, self.settings.compile)
+                return [Run(task, learners, optim, self.settings)]
+            except CannotStack as reason:
+                if not self._unstackable:
+                    message = f"The model of {task.name!r} cannot be stacked, so its members run one by one: {reason}."
+                    warnings.warn(message, stacklevel=2)
+                self._unstackable.append(drawn.model)
+        return [self.single(seeds[0] if shared else seed, drawn) for seed in seeds]

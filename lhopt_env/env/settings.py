@@ -1,0 +1,59 @@
+"""The settings of the environment and of the population."""
+
+import dataclasses
+from typing import Any, Literal
+
+from pydantic import Field, field_validator
+
+from lhopt_env.devices import usable
+from lhopt_env.env.rewards import REWARDS
+from lhopt_env.names import unknown
+from lhopt_env.optim.settings import OptimSettings
+from lhopt_env.tasks.task import Task
+
+
+class EnvSettings(OptimSettings):
+    task: Any = None
+    """A `Task`, the name of a task or family, "file.py:name", or a list of these. By default all families."""
+    action_type: Literal["discrete", "continuous"] = "discrete"
+    """A `MultiDiscrete` of factors, or a `Box` of log-factors in which 1 is the largest move."""
+    reward: Any = "log-loss"
+    """"log-loss", "terminal", or a function from an `Outcome` to a float."""
+    divergence_factor: float = Field(100.0, gt=1)
+    """A run whose loss stays past this multiple of its first has diverged. The lowest return is minus its log."""
+    fault_rate: float | None = Field(None, ge=0, le=1)
+    """The share of batches to poison with NaN, in place of the task's own."""
+    steps: int | None = Field(None, ge=1)
+    """The budget, in place of the task's own."""
+    device: str = "cpu"
+    """Where the inner job runs."""
+    compile: bool = True
+    """Speed a stack up with the machine's C compiler, where there is one, or with CUDA graphs."""
+    run_ahead: bool | None = None
+    """Has no effect: every device takes the same path."""
+
+    @field_validator("reward")
+    @classmethod
+    def _reward(cls, reward: Any) -> Any:
+        if not callable(reward) and reward not in REWARDS:
+            raise unknown("reward", reward, REWARDS)
+        return reward
+
+    @field_validator("device", mode="before")
+    @classmethod
+    def _device(cls, device: Any) -> str:
+        return usable(device)
+
+    def adapt(self, task: Task) -> tuple[Task, OptimSettings]:
+        """The task and the optimiser's settings, each with what the other has to say."""
+        task = dataclasses.replace(task, **self.model_dump(include={"fault_rate", "steps"}, exclude_none=True))
+        return task, self.model_copy(update={"lr": self.lr or task.lr})
+
+
+class PopulationSettings(EnvSettings):
+    cohort_size: int | None = Field(None, ge=1)
+    """Members per stack. By default up to 64 of one task, or up to 32 where tasks are drawn."""
+    shared: bool = False
+    """Give a cohort's members the same weights and batches, so that they differ by their actions alone."""
+    stack: bool = True
+    """Set to False for a loss whose Python code must run at every step."""
