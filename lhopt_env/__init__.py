@@ -14,10 +14,22 @@ from lhopt_env.attach.monitor import Monitor
 from lhopt_env.env.rewards import Outcome
 from lhopt_env.observers.trackers import Snapshot, Tracker
 from lhopt_env.optim.guard import InvalidGradientError
+from lhopt_env.policy.agent import Agent
 from lhopt_env.policy.network import Policy
 from lhopt_env.tasks.task import Task
 
-__all__ = ["Guard", "InvalidGradientError", "LHOpt", "Monitor", "Outcome", "Policy", "Snapshot", "Task", "Tracker"]
+__all__ = [
+    "Agent",
+    "Guard",
+    "InvalidGradientError",
+    "LHOpt",
+    "Monitor",
+    "Outcome",
+    "Policy",
+    "Snapshot",
+    "Task",
+    "Tracker",
+]
 
 gymnasium.register(
     "LHOpt-v0", entry_point="lhopt_env.environment:LHOptEnv", vector_entry_point="lhopt_env.vector:LHOptVectorEnv"

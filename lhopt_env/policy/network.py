@@ -14,6 +14,7 @@ import safetensors.numpy
 from lhopt_env.files import write_atomically
 from lhopt_env.names import unknown
 from lhopt_env.policy.actions import parse_action
+from lhopt_env.policy.agent import Agent
 from lhopt_env.policy.settings import PolicySettings, observation_layout
 
 FORMAT = 1
@@ -28,14 +29,14 @@ def shipped_names() -> list[str]:
     return sorted(path.stem for path in SHIPPED.glob("*.safetensors"))
 
 
-class Policy:
+class Policy(Agent):
     """A tanh network from the standardised observation to the probabilities of each action's discrete moves.
 
     `weights` holds "centre" and "spread", then "0.weight", "0.bias", "1.weight" and so on.
     """
 
     def __init__(self, settings: PolicySettings, weights: Mapping[str, np.ndarray]) -> None:
-        self._settings = settings
+        self._settings, self.settings = settings, settings.model_dump()
         self.weights = {name: np.array(array, dtype=np.float32, order="C") for name, array in weights.items()}
         self.rule, self.action_names = settings.rule, list(settings.actions)
         self.observation_names = list(observation_layout(settings).names)
@@ -58,10 +59,8 @@ class Policy:
         if not all(np.isfinite(array).all() for array in self.weights.values()) or self.weights["spread"].min() <= 0:
             raise ValueError("Its weights are not all finite, or a spread is not positive.")
 
-    @property
-    def settings(self) -> dict[str, Any]:
-        """The keywords that give an environment or an optimiser the observations and actions of this policy."""
-        return self._settings.model_dump()
+    def fork(self) -> Self:
+        return self
 
     @property
     def digest(self) -> str:

@@ -1,14 +1,11 @@
 """Finds tasks by name."""
 
-import runpy
-import sys
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 from lhopt_env.names import unknown
+from lhopt_env.references import is_reference, resolve
 from lhopt_env.tasks.drawing import Family
 from lhopt_env.tasks.families import FAMILIES
 from lhopt_env.tasks.harder import HARDER_FAMILIES
@@ -20,23 +17,9 @@ TASKS: dict[str, Callable[[], Task]] = NAMED_TASKS | SUITE_TASKS
 ALL_FAMILIES = FAMILIES | HARDER_FAMILIES
 
 
-@cache
-def _run_file(path: Path, modified: int) -> dict[str, Any]:
-    # As for a script, the file may import its neighbours.
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
-    return runpy.run_path(str(path), run_name=path.stem)
-
-
 def _from_file(reference: str) -> Task:
-    file, _, name = reference.rpartition(":")
-    path = Path(file).resolve()
-    if not path.is_file():
-        raise FileNotFoundError(f"There is no file {file!r}, which the task {reference!r} names.")
-    found = _run_file(path, path.stat().st_mtime_ns)
-    if name not in found:
-        raise unknown(f"name in {file}:", name, (key for key in found if not key.startswith("_")))
-    task = found[name]() if callable(found[name]) else found[name]
+    found, name = resolve(reference, "task"), reference.rpartition(":")[2]
+    task = found() if callable(found) else found
     if not isinstance(task, Task):
         raise ValueError(f"{reference} must be a Task or a function that returns one, not a {type(task).__name__}.")
     return replace(task, name=name) if task.name == "task" else task
@@ -44,7 +27,7 @@ def _from_file(reference: str) -> Task:
 
 def find_task(name: str) -> Task:
     """A built-in task, or "file.py:name", which is a `Task` or a function that returns one."""
-    if ".py:" in name:
+    if is_reference(name):
         return _from_file(name)
     if name.endswith(".py"):
         raise ValueError(f"Say which task in {name} is meant, as in {name}:my_task.")
