@@ -23,6 +23,7 @@ from lhopt_env.benchmarks.tables import as_markdown
 from lhopt_env.devices import usable
 from lhopt_env.files import write_atomically
 from lhopt_env.settings import Settings
+from lhopt_env.tasks.registry import fixed_tasks
 from lhopt_env.tasks.suites.sources import cache_folder
 
 
@@ -63,7 +64,7 @@ class BenchSettings(Settings):
 def _tasks(settings: BenchSettings) -> list[str]:
     if settings.task and settings.suite:
         raise ValueError("Give either --suite or --task, not both.")
-    named = list(dict.fromkeys(settings.task or SUITES[settings.suite or "standard"].tasks))
+    named = list(dict.fromkeys(fixed_tasks(settings.task or SUITES[settings.suite or "standard"].tasks)))
     tasks = [task for task in named if settings.split in ("all", split_of(task))]
     if not tasks:
         raise ValueError(f"None of the tasks is in the {settings.split} split. Only the standard suite has both.")

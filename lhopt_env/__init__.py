@@ -16,10 +16,12 @@ from lhopt_env.observers.trackers import Snapshot, Tracker
 from lhopt_env.optim.guard import InvalidGradientError
 from lhopt_env.policy.agent import Agent
 from lhopt_env.policy.network import Policy
+from lhopt_env.tasks.family import Family
 from lhopt_env.tasks.task import Task
 
 __all__ = [
     "Agent",
+    "Family",
     "Guard",
     "InvalidGradientError",
     "LHOpt",

@@ -14,7 +14,7 @@ from lhopt_env.env.settings import EnvSettings
 from lhopt_env.optim.core import InnerOptimizer
 from lhopt_env.policy.settings import as_tracker
 from lhopt_env.tasks.job import build_model
-from lhopt_env.tasks.randomness import Purpose, Randomness, stream
+from lhopt_env.tasks.randomness import Purpose, Randomness
 from lhopt_env.tasks.registry import task_source
 from lhopt_env.tasks.task import Task
 
@@ -34,7 +34,7 @@ class Launcher:
 
     @with_gradients
     def draw(self, seed: int) -> Task:
-        return self.source if isinstance(self.source, Task) else self.source(stream(seed, Purpose.TASK))
+        return self.source if isinstance(self.source, Task) else self.source.draw(seed)
 
     @with_gradients
     def check_fits(self, members: int, task: Task) -> None:

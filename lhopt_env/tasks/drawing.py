@@ -13,7 +13,7 @@ from lhopt_env.tasks.examples import Examples, held_out
 from lhopt_env.tasks.job import Job
 from lhopt_env.tasks.task import Task
 
-Family = Callable[[np.random.Generator], Task]
+Draw = Callable[[np.random.Generator], Task]
 T = TypeVar("T")
 VALIDATION = 1024
 
@@ -91,5 +91,5 @@ def pretrain(task: Task, seed: int, rate: float) -> dict[str, Tensor]:
     return job.model.state_dict()
 
 
-def by_name(*families: Family) -> dict[str, Family]:
+def by_name(*families: Draw) -> dict[str, Draw]:
     return {f"family-{family.__name__.replace('_', '-')}": family for family in families}

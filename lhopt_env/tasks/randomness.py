@@ -19,6 +19,7 @@ class Purpose(IntEnum):
     FAULTS = 2
     VALIDATION = 3
     TASK = 4
+    DATA = 5
 
 
 def stream(seed: int, purpose: Purpose) -> np.random.Generator:
