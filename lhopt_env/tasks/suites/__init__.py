@@ -1,6 +1,7 @@
 """The benchmark suites' tasks on real data. Nothing is imported or read until a task is built."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from importlib import import_module
 
 from lhopt_env.tasks.task import Task
@@ -28,18 +29,52 @@ FAR = {
     "far-encoder": "Fine-tunes the pretrained MiniLM encoder to classify WordNet's definitions.",
     "far-language-model": "Fine-tunes the pretrained Pythia-14M on WordNet's definitions.",
 }
+# Each is the function `module.name` of the package `wild`, and is called `wild-name`.
+_WILD_DEVELOPMENT = {
+    "fields.siren": "A sine network fitted to a signal, in one whole batch.",
+    "discrete.graph": "A graph convolutional network: one whole batch, few labels.",
+    "discrete.factorisation": "Matrix factorisation of ratings.",
+    "supervised.noisy": "An MLP on 160 digits, with fresh noise on each pass.",
+    "unlabelled.vae": "A variational autoencoder on Fashion-MNIST.",
+    "supervised.forecast": "N-BEATS, which forecasts seasonal series under an absolute loss.",
+    "pretrained.lora": "LoRA adapters on a small frozen language model.",
+    "discrete.fasttext": "A fastText classifier of WordNet's definitions.",
+    "supervised.logistic": "Logistic regression from zeros on Fashion-MNIST.",
+    "supervised.short": "24 steps of a ConvNet on Fashion-MNIST.",
+}
+_WILD_TEST = {
+    "unlabelled.diffusion": "A denoising diffusion model of digits.",
+    "unlabelled.contrastive": "SimCLR on Fashion-MNIST.",
+    "fields.grid_field": "Feature grids with a small decoder, fitted to an image.",
+    "fields.pinn": "A physics-informed network for Burgers' equation.",
+    "discrete.two_towers": "A two-tower recommender with in-batch negatives.",
+    "supervised.table": "An MLP on a table whose columns and target are not scaled.",
+    "supervised.augmented": "A ConvNet on 256 Fashion-MNIST images, shifted and flipped.",
+    "pretrained.distillation": "A small MLP that learns from a frozen teacher.",
+    "reinforcement.policy_gradient": "REINFORCE on a vectorised control problem.",
+    "pretrained.prompt": "Prompt tuning of a small frozen language model.",
+}
 
 
-def _lazy(module: str, name: str, summary: str) -> Callable[[], Task]:
+def _wild_name(place: str) -> str:
+    return "wild-" + place.partition(".")[2].replace("_", "-")
+
+
+def _lazy(name: str, place: str, summary: str) -> Callable[[], Task]:
     def build() -> Task:
-        return getattr(import_module(f"{__name__}.{module}"), name.replace("-", "_"))()
+        module, _, function = f"{__name__}.{place}".replace("-", "_").rpartition(".")
+        return replace(getattr(import_module(module), function)(), name=name)
 
     build.__doc__ = summary
     return build
 
 
+WILD_DEVELOPMENT, WILD_TEST = (tuple(map(_wild_name, half)) for half in (_WILD_DEVELOPMENT, _WILD_TEST))
 SUITE_TASKS: dict[str, Callable[[], Task]] = {
-    name: _lazy(module, name, summary)
+    name: _lazy(name, f"{module}.{name}", summary)
     for module, summaries in (("standard", DEVELOPMENT | TEST), ("far", FAR))
     for name, summary in summaries.items()
+} | {
+    _wild_name(place): _lazy(_wild_name(place), f"wild.{place}", summary)
+    for place, summary in (_WILD_DEVELOPMENT | _WILD_TEST).items()
 }
