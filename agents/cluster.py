@@ -12,26 +12,25 @@ from urllib.parse import urlsplit
 
 import ray
 
-from lhopt_env.agents.workers import Worker, WorkerLost, cores, prepare_process
+from lhopt_env.agents.process import Worker, WorkerLost, cores, perform, prepare_process
+from lhopt_env.references import is_reference
 
 
 class _Remote:
     def __init__(self) -> None:
         prepare_process()
 
-    def call(self, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
-        return function(*arguments)
+    def call(self, job: bytes) -> bytes:
+        return perform(job)
 
 
 class RayWorker:
     def __init__(self, gpus: float) -> None:
         self._actor: Any = ray.remote(_Remote).options(num_cpus=1, num_gpus=gpus, scheduling_strategy="SPREAD").remote()
 
-    def call(self, function: Callable[..., Any], arguments: Sequence[Any], timeout: float | None) -> Any:
+    def call(self, job: bytes, timeout: float | None) -> bytes:
         try:
-            return ray.get(self._actor.call.remote(function, arguments), timeout=timeout)
-        except ray.exceptions.RayTaskError:
-            raise
+            return ray.get(self._actor.call.remote(job), timeout=timeout)
         except ray.exceptions.GetTimeoutError:
             raise WorkerLost(f"A Ray worker gave no result within {timeout:g} s.") from None
         except ray.exceptions.RayError as error:
@@ -43,7 +42,11 @@ class RayWorker:
 
 @contextmanager
 def private_head() -> Iterator[None]:
-    """A Ray head that is started inside listens on loopback only, and contacts nobody."""
+    """A Ray head that is started inside listens on loopback only, and contacts nobody.
+
+    Ray has no public switch for either: it reads the variable for loopback once, at import, and always starts its API
+    server. If one of the two private names goes, this fails before any head starts. The tests check what they control.
+    """
     quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     loopback: AbstractContextManager[Any] = mock.patch.object(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False)
     # Even with the dashboard and the statistics off, this server would query the cloud providers' metadata addresses.
@@ -64,7 +67,7 @@ def _check_reachable(address: str) -> None:
 
 @contextmanager
 def connect(
-    address: str, count: int | None, tasks: Sequence[str], device: str
+    address: str, count: int | None, tasks: Sequence[Any], device: str
 ) -> Iterator[tuple[int, Callable[[], Worker]]]:
     """How many workers to use, and a function that starts one."""
     options: dict[str, Any] = {"log_to_driver": False, "logging_level": "error"}
@@ -75,7 +78,7 @@ def connect(
         if address != "auto":
             _check_reachable(address)
         # Other nodes lack the user's files. Ray copies the folder that relative paths start from.
-        if any(".py:" in task and not Path(task).is_absolute() for task in tasks):
+        if any(is_reference(task) and not Path(task).is_absolute() for task in tasks):
             options["runtime_env"] = {"working_dir": ".", "excludes": [".git", ".venv", "venv", "/runs"]}
         ray.init(address, **options)
     try:

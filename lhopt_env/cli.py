@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import sys
+import sysconfig
 import traceback
 import typing
 from collections.abc import Sequence
@@ -31,36 +32,41 @@ _OWN_FOLDERS = (
     Path(__file__).parent,
     *(Path(lhopt_env.__path__[-1], name) for name in ("observers", "agents", "benchmarks")),
 )
+_LIBRARIES = tuple(Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib"))
 
 
-def _add_flags(parser: argparse.ArgumentParser, model: type[BaseModel], positional: str | None) -> None:
-    """A flag per field. Values stay text, and pydantic converts and checks them as it does a recipe's."""
+def _add_flags(parser: argparse.ArgumentParser, model: type[BaseModel], positional: str | None) -> list[str]:
+    """A flag per field, and their spellings. Values stay text, which pydantic converts as it does a recipe's."""
+    flags: list[str] = []
     for name, field in model.model_fields.items():
         kinds = {field.annotation, *typing.get_args(field.annotation)}
         kinds |= {typing.get_origin(kind) for kind in kinds}
         text = (field.description or "").replace("%", "%%")
         if isinstance(field.default, str | int | float) and bool not in kinds:
             text += f" (default: {field.default})"
-        if name == positional:
-            parser.add_argument(name, help=text)
-        elif bool in kinds:
-            parser.add_argument(f"--{name.replace('_', '-')}", action=argparse.BooleanOptionalAction, help=text)
-        else:
-            several: dict[str, Any] = {"nargs": "+", "action": "extend"} if kinds & {tuple, list} else {}
-            parser.add_argument(f"--{name.replace('_', '-')}", help=text, **several)
+        options: dict[str, Any] = {}
+        if bool in kinds:
+            options = {"action": argparse.BooleanOptionalAction}
+        elif kinds & {tuple, list}:
+            options = {"nargs": "+", "action": "extend"}
+        elif type(None) in kinds:
+            options = {"type": lambda value: None if value == "none" else value}
+        spelling = name if name == positional else f"--{name.replace('_', '-')}"
+        flags += parser.add_argument(spelling, help=text, **options).option_strings
+    return flags
+
+
+def _within(file: str, folders: Sequence[Path]) -> bool:
+    return any(Path(file).resolve().is_relative_to(folder.resolve()) for folder in folders)
 
 
 def _is_ours(error: BaseException) -> bool:
-    """Whether lhopt raised it on purpose. An error from the user's own code keeps its traceback."""
-    remote = error.__cause__ if type(error.__cause__).__name__ == "_RemoteTraceback" else None
-    if remote is not None:
-        files = [line.split('"')[1] for line in str(remote).splitlines() if line.lstrip().startswith('File "')]
-    else:
-        files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
-    innermost = Path(files[-1]).resolve()
-    if isinstance(error, OSError) and error.filename is not None and "pathlib" in str(innermost):
-        innermost = Path(next(file for file in reversed(files) if "pathlib" not in file)).resolve()
-    return any(innermost.is_relative_to(folder.resolve()) for folder in _OWN_FOLDERS)
+    """Whether lhopt raised it on purpose, or met it in the file system. One from a user's code keeps its traceback."""
+    here = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+    # An error from a worker brings the files of its traceback along.
+    files = getattr(error.__cause__, "files", here)
+    users = [file for file in files if not file.startswith("<frozen") and not _within(file, _OWN_FOLDERS + _LIBRARIES)]
+    return _within(files[-1], _OWN_FOLDERS) or (isinstance(error, OSError) and not users)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -74,10 +80,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     module_name, model_name, function_name, _ = COMMANDS[arguments[0]]
     module = importlib.import_module(module_name)
     model, command = getattr(module, model_name), commands.choices[arguments[0]]
-    _add_flags(command, model, _POSITIONAL.get(arguments[0]))
+    flags = _add_flags(command, model, _POSITIONAL.get(arguments[0]))
     parsed, rest = command.parse_known_args(arguments[1:])
     if rest:
-        command.error(str(unknown("argument", rest[0], command._option_string_actions)))
+        command.error(str(unknown("argument", rest[0], flags)))
     try:
         getattr(module, function_name)(model.parse(**vars(parsed)))
     except KeyboardInterrupt:
@@ -86,6 +92,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (ValueError, OSError, MemoryError, ImportError) as error:
         if not _is_ours(error):
             raise
-        print(f"lhopt {arguments[0]}: {error}", file=sys.stderr)
+        print(f"lhopt {arguments[0]}: {' '.join(str(error).splitlines())}", file=sys.stderr)
         return 2
     return 0

@@ -1,15 +1,35 @@
 """Against real Ray, on loopback."""
 
+import inspect
 import socket
 import threading
+from pathlib import Path
 
 import psutil
 import pytest
+import ray
 from ray.cluster_utils import Cluster
 
 from lhopt_env.agents import train as training
 from lhopt_env.agents.cluster import private_head
 from lhopt_env.agents.workers import open_workers
+
+
+def test_rays_private_names_still_control_what_they_are_patched_for():
+    """This reads Ray's source and starts nothing."""
+    root = Path(ray.__file__).parent
+    sources = {path.relative_to(root).as_posix(): path.read_bytes() for path in root.rglob("*.py")}
+
+    def users(text):
+        return {name for name, source in sources.items() if text in source and "_azure" not in name}
+
+    # Only the API server asks for cloud metadata, and only the patched method starts it.
+    library = "_common/usage/usage_lib.py"
+    assert users(b"get_cloud_from_metadata_requests(") == {library}
+    assert users(b"get_cluster_config_to_report(") == {library, "dashboard/modules/usage_stats/usage_stats_head.py"}
+    assert users(b"services.start_api_server(") - {"dashboard/head.py"} == {"_private/node.py"}
+    assert "services.start_api_server(" in inspect.getsource(ray._private.node.Node.start_api_server)
+    assert "if not ray_constants.ENABLE_RAY_CLUSTER:" in inspect.getsource(ray._private.services.get_node_ip_address)
 
 
 def test_a_local_ray_runs_jobs_passes_their_errors_on_and_starts_no_dashboard():

@@ -111,10 +111,10 @@ def test_one_wrecked_run_does_not_flatten_the_ranking():
 def test_a_lost_worker_is_replaced(mine, tiny, trouble, monkeypatch):
     call = workers.LocalWorker.call
 
-    def timed_until_the_trouble(self, function, arguments, timeout):
-        # Starting and compiling are left out, so that the limit can be short.
-        call(self, standardise, [np.ones(3)], None)
-        return call(self, function, arguments, timeout if (mine / "trouble").exists() else None)
+    def timed_until_the_trouble(self, job, timeout):
+        # Importing and compiling are left out, so that the limit can be short.
+        call(self, workers.pack(standardise, [np.ones(3)]), None)
+        return call(self, job, timeout if (mine / "trouble").exists() else None)
 
     monkeypatch.setattr(workers.LocalWorker, "call", timed_until_the_trouble)
     (mine / "trouble").touch()
@@ -164,9 +164,15 @@ def test_an_error_in_a_users_task_keeps_its_traceback_and_leaves_no_run(mine):
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_a_stopped_run_keeps_its_work_and_resumes(mine, in_process, how):
-    code = (
-        "import sys, agents.train, lhopt_env.cli; agents.train.CHECKPOINT_SECONDS = 0.2; sys.exit(lhopt_env.cli.main())"
-    )
+    # A shell that starts the tests in the background makes them, and so their children, ignore SIGINT.
+    code = """if True:
+        import signal, sys, lhopt_env.agents.train, lhopt_env.cli
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        lhopt_env.agents.train.CHECKPOINT_SECONDS = 0.2
+        sys.exit(lhopt_env.cli.main())"""
+    # A user's modules of these names must not get in the way of ours, in the learner or in its workers.
+    for name in ("agents", "observers", "benchmarks"):
+        (mine / f"{name}.py").touch()
     flags = ["--out", "run", "--task", "mine.py:bowl", "--workers", "1", "--decisions", "2", "--cohorts", "1"]
     process = subprocess.Popen([sys.executable, "-c", code, "train", *flags], start_new_session=True)
     while not (mine / "run/summary.json").exists():
@@ -179,6 +185,7 @@ def test_a_stopped_run_keeps_its_work_and_resumes(mine, in_process, how):
     assert process.wait(60) == (130 if how == signal.SIGINT else -how)
     _, alive = psutil.wait_procs(children, 10)
     assert all(child.status() == psutil.STATUS_ZOMBIE for child in alive)
+    assert summary(mine / "run")["lost_cohorts"] == 0
     before = summary(mine / "run")["episodes"]
     assert main(["train", "--out", "run", "--resume", "--episodes", "24", "--workers", "1"]) == 0
     assert summary(mine / "run")["episodes"] >= before + 24 > 24
