@@ -9,7 +9,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import Tensor, nn
 
 from lhopt_env.agents.episodes import STANDING_ENTRIES, Episodes
-from lhopt_env.policy.network import REACH
+from lhopt_env.policy.layers import REACH
 
 
 def _tanh_layers(widths: Sequence[int]) -> nn.Sequential:

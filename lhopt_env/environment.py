@@ -10,6 +10,7 @@ from lhopt_env.env.run import Run
 from lhopt_env.env.settings import EnvSettings
 from lhopt_env.env.spaces import Spaces
 from lhopt_env.names import unknown
+from lhopt_env.policy.own import for_agent
 
 
 def episode_seed(seed: int | None, generator: np.random.Generator) -> int:
@@ -67,6 +68,11 @@ class LHOptEnv(gym.Env[np.ndarray, np.ndarray]):
     def neutral_action(self) -> np.ndarray:
         """The action that changes nothing."""
         return self._spaces.neutral
+
+    @property
+    def policy_settings(self) -> dict[str, Any]:
+        """The `settings` of an agent that is trained here."""
+        return for_agent(self.settings)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None

@@ -1,4 +1,4 @@
-"""The population as a Stable-Baselines3 `VecEnv`."""
+"""Stable-Baselines3: the population as a `VecEnv`, and a trained model as an agent."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +11,11 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvS
 from lhopt_env.env.population import Population
 from lhopt_env.env.settings import PopulationSettings
 from lhopt_env.environment import LHOptEnv, check_render_mode
+from lhopt_env.integrations.sb3_agents import as_policy, layout_of
+from lhopt_env.integrations.sb3_networks import TensorPolicy
+from lhopt_env.policy.own import for_agent
+
+__all__ = ["PopulationVecEnv", "TensorPolicy", "as_policy", "layout_of"]
 
 
 class PopulationVecEnv(VecEnv):
@@ -22,7 +27,7 @@ class PopulationVecEnv(VecEnv):
         self._population = Population(num_envs, self.settings, keep_history=render_mode is not None)
         spaces = self._population.spaces
         self.observation_names, self.action_names = spaces.observation_names, spaces.action_names
-        self.neutral_action = spaces.neutral
+        self.neutral_action, self.policy_settings = spaces.neutral, for_agent(self.settings)
         self.num_envs = num_envs
         super().__init__(num_envs, spaces.observation, spaces.action)
         self.metadata = dict(LHOptEnv.metadata)

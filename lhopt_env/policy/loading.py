@@ -9,8 +9,10 @@ import numpy as np
 
 from lhopt_env.names import unknown
 from lhopt_env.policy.agent import Agent
-from lhopt_env.policy.network import Policy, merge_settings
-from lhopt_env.policy.settings import PolicySettings, observation_layout
+from lhopt_env.policy.layout import Layout
+from lhopt_env.policy.network import Policy
+from lhopt_env.policy.own import merge_settings
+from lhopt_env.policy.settings import PolicySettings
 from lhopt_env.references import is_reference, resolve
 
 
@@ -30,7 +32,7 @@ def load_agent(source: Any, **settings: Any) -> Agent:
     if isinstance(source, str | Path):
         if str(source).endswith(".py"):
             raise ValueError(f"Say which agent in {source} is meant, as in {source}:my_agent.")
-        return Policy.load(source)
+        return Policy.load(source, **settings)
     if isinstance(source, Policy):
         return source.fork()
     return UsersAgent(source.source if isinstance(source, UsersAgent) else source, settings)
@@ -74,12 +76,13 @@ class UsersAgent(Agent):
 
     def act(self, observation: np.ndarray) -> np.ndarray:
         # The run has checked these settings.
-        settings = PolicySettings.model_construct(**self._run)
-        actions = list(settings.actions)
+        layout = Layout(PolicySettings.model_construct(**self._run))
+        rows = layout.rows(len(observation))
+        actions = layout.action_names(rows)
         if hasattr(self.source, "act"):
             answer = self.source.act(observation)
         else:
-            answer = self.source(dict(zip(observation_layout(settings).names, observation.tolist(), strict=True)))
+            answer = self.source(dict(zip(layout.observation_names(rows), observation.tolist(), strict=True)))
         if isinstance(answer, Mapping):
             for name in answer.keys() - set(actions):
                 raise unknown("action in the agent's answer", name, actions)

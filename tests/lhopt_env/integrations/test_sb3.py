@@ -9,7 +9,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecMonitor
 
 import lhopt_env
 from lhopt_env.environment import LHOptEnv
-from lhopt_env.integrations.sb3 import PopulationVecEnv
+from lhopt_env.integrations.sb3 import PopulationVecEnv, as_policy
 from lhopt_env.tasks.models import Quadratic, own_loss
 
 
@@ -20,16 +20,20 @@ def test_sb3s_checker(make_task, action_type):
 
 
 def test_ppo_trains_through_subprocesses():
+    own = lhopt_env.Tracker("own", lambda snapshot: snapshot.run["progress"] ** 2)
     envs = make_vec_env(
         "lhopt_env:LHOpt-v0",
         2,
         seed=0,
         vec_env_cls=SubprocVecEnv,
-        env_kwargs={"task": "noisy-quadratic", "decisions": 4},
+        env_kwargs={"task": "noisy-quadratic", "decisions": 4, "observers": ["progress", own]},
         monitor_kwargs={"info_keywords": ("validation_loss", "diverged")},
     )
     model = PPO("MlpPolicy", envs, n_steps=4, batch_size=8, gamma=1.0).learn(8)
+    assert as_policy(model).observation_names == ["progress", "own"]
     envs.close()
+    with pytest.raises(ValueError, match="has been closed"):
+        as_policy(model)
     assert [episode["l"] for episode in model.ep_info_buffer] == [4, 4]
 
 

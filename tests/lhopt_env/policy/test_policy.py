@@ -4,8 +4,10 @@ import pickle
 import numpy as np
 import pytest
 import safetensors.numpy
+import torch
 
 from lhopt_env import Policy
+from lhopt_env.policy.settings import PolicySettings
 
 
 def test_a_policy_survives_its_file(make_policy, tmp_path):
@@ -38,7 +40,7 @@ def described(policy, **changes):
         (lambda policy: described(policy)[:-4] + b"\0\0\0\1", "do not match their checksum"),
         (lambda policy: pickle.dumps(policy.weights), "not a policy file"),
         (lambda policy: safetensors.numpy.save(policy.weights), "holds no lhopt policy"),
-        (lambda policy: described(policy, format=2), "format is version 2"),
+        (lambda policy: described(policy, format=3), "format is version 3"),
         (lambda policy: described(policy, settings={"actions": ["lr"]}), "its observations and actions need"),
         (lambda policy: described(policy, settings={"rule": "lion"}), "Unknown rule 'lion'"),
         (lambda policy: described(policy, observation_names=["loss"]), "observation_names do not match"),
@@ -49,3 +51,25 @@ def test_a_bad_file_gets_one_clear_error(make_policy, tmp_path, content, message
     with pytest.raises(ValueError, match=message) as caught:
         Policy.load(tmp_path / "p.safetensors")
     assert "p.safetensors" in str(caught.value)
+
+
+def test_a_file_cannot_have_a_python_file_run(make_policy, tmp_path):
+    (tmp_path / "mine.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
+    (tmp_path / "p.safetensors").write_bytes(described(make_policy(), settings={"rule": f"{tmp_path}/mine.py:rule"}))
+    with pytest.raises(ValueError, match="never runs one"):
+        Policy.load(tmp_path / "p.safetensors")
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("cell", [torch.nn.GRU, torch.nn.LSTM])
+def test_a_recurrent_policy_computes_what_torch_does(cell):
+    torch.manual_seed(0)
+    memory, head, seen = cell(2, 3, num_layers=2), torch.nn.Linear(2 + 3, 1), torch.randn(5, 2)
+    weights = {f"{cell.__name__.lower()}.{name}": tensor for name, tensor in memory.state_dict().items()}
+    weights |= {f"0.{name}": tensor for name, tensor in head.state_dict().items()}
+    weights = {name: tensor.numpy() for name, tensor in weights.items()} | {"centre": [0, 0], "spread": [1, 1]}
+    settings = PolicySettings(observers=["progress", "log-steps"], actions=["lr"])
+    policy = Policy(settings, weights, output="squashed")
+    expected = np.log(4) * head(torch.cat([seen, memory(seen)[0]], 1)).tanh().detach().numpy()
+    first, second = policy.fork(), policy.fork()
+    np.testing.assert_allclose([(first.act(x), second.act(-x))[0] for x in seen.numpy()], expected, atol=1e-6)
