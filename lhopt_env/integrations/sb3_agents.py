@@ -31,7 +31,7 @@ _PASS_ENV = "Pass one that is made as in training: as_policy(model, env=...)."
 
 def _settings_of(env: Any) -> PolicySettings:
     if isinstance(env, gym.vector.VectorEnv):
-        return PolicySettings(**for_agent(vars(env.unwrapped)["settings"]))
+        return PolicySettings.model_construct(**for_agent(vars(env.unwrapped)["settings"]))
     venv = env if isinstance(env, VecEnv) else DummyVecEnv([lambda: env])
     if getattr(venv.unwrapped, "closed", False):
         raise ValueError(f"The model's environment has been closed. {_PASS_ENV}")
@@ -43,7 +43,7 @@ def _settings_of(env: Any) -> PolicySettings:
                 f"The environment has a Gymnasium {kind.__name__}, which LHOpt would not apply. Use VecNormalize, "
                 "or write an Agent that applies the wrapper itself."
             )
-    return PolicySettings.parse(**venv.get_attr("policy_settings", 0)[0])
+    return PolicySettings.model_construct(**venv.get_attr("policy_settings", 0)[0])
 
 
 def layout_of(env: Any) -> Layout:
