@@ -13,6 +13,7 @@ from lhopt_env.env.run import Run
 from lhopt_env.env.settings import PopulationSettings
 from lhopt_env.env.spaces import Spaces
 from lhopt_env.environment import episode_seed
+from lhopt_env.tasks.registry import task_source
 from lhopt_env.tasks.task import Task
 
 MOST_MEMBERS = 1_000_000
@@ -55,10 +56,13 @@ class Cohort:
         observations = np.concatenate([run.optimizer.observe() for run in self._runs])
         return observations, [info for run in self._runs for info in run.infos()]
 
-    def step(self, moves: np.ndarray) -> Transition:
+    def step(self, moves: np.ndarray, freeze: bool = False) -> Transition:
         parts = np.split(moves, len(self._runs))
         rewards = np.concatenate([run.advance(part) for run, part in zip(self._runs, parts, strict=True)])
         terminated = np.concatenate([run.ended for run in self._runs])
+        if freeze:
+            observations, infos = self.report()
+            return Transition(observations, rewards, terminated, np.zeros_like(terminated), infos, {})
         self._founders &= ~terminated
         truncated = ~terminated & ~self._founders.any()
         observations, infos = self.report()
@@ -86,7 +90,7 @@ class Population:
         if not isinstance(members, int | np.integer) or not 1 <= members <= MOST_MEMBERS:
             raise ValueError(f"num_envs must be a whole number from 1 to {MOST_MEMBERS:,}, not {members!r}.")
         self.members, self.spaces = members, Spaces(settings)
-        launcher = Launcher(settings)
+        self._launcher = launcher = Launcher(settings)
         launcher.check_fits(members, launcher.draw(0))
         # A stack that outgrows the processor's cache is slower per member; a GPU wants all the work at once.
         one_task = members if launcher.device.type != "cpu" else 64
@@ -108,11 +112,28 @@ class Population:
             self._histories = [[info] for info in infos]
         return np.concatenate([report[0] for report in reports]), infos
 
-    def step(self, actions: Any) -> Transition:
+    @property
+    def cohort_rows(self) -> list[np.ndarray]:
+        return self._rows
+
+    def reset_cohort(self, index: int) -> tuple[np.ndarray, list[dict[str, Any]]]:
+        cohort = self._cohorts[index]
+        cohort.reset([None] * cohort.size)
+        if self._histories is not None:
+            for member in self._rows[index]:
+                self._histories[member] = []
+        return cohort.report()
+
+    def configure(self, settings: PopulationSettings) -> None:
+        """For the episodes that begin from now on. The spaces must stay as they are."""
+        self._launcher.settings, self._launcher.source = settings, task_source(settings.task)
+
+    def step(self, actions: Any, freeze: bool = False) -> Transition:
+        """With `freeze` no member is reset: one that has ended stays `terminated`, and its action is ignored."""
         if not self._started:
             raise gym.error.ResetNeeded("No episode is under way. Call reset() first.")
         moves = self.spaces.moves(actions, self.members)
-        parts = [cohort.step(moves[rows]) for cohort, rows in zip(self._cohorts, self._rows, strict=True)]
+        parts = [cohort.step(moves[rows], freeze) for cohort, rows in zip(self._cohorts, self._rows, strict=True)]
         infos = [info for part in parts for info in part.infos]
         pairs = zip(parts, self._rows, strict=True)
         finals = {int(rows[member]): final for part, rows in pairs for member, final in part.finals.items()}

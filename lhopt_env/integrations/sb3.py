@@ -1,11 +1,11 @@
-"""Stable-Baselines3: the population as a `VecEnv`, and a trained model as an agent."""
+"""Stable-Baselines3: the population as a `VecEnv`, rewards that rank a cohort, and a trained model as an agent."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
 
 from lhopt_env.env.population import Population
@@ -13,9 +13,16 @@ from lhopt_env.env.settings import PopulationSettings
 from lhopt_env.environment import LHOptEnv, check_render_mode
 from lhopt_env.integrations.sb3_agents import as_policy, layout_of
 from lhopt_env.integrations.sb3_networks import TensorPolicy
+from lhopt_env.names import unknown
 from lhopt_env.policy.own import for_agent
 
-__all__ = ["PopulationVecEnv", "TensorPolicy", "as_policy", "layout_of"]
+__all__ = ["CohortRanks", "PopulationVecEnv", "TensorPolicy", "as_policy", "layout_of"]
+
+# In spreads of the cohort. The worst end reaches further, so that a wrecked run costs more than a lucky one earns.
+WORST, BEST = -5.0, 2.5
+# Differences of log loss well below this are not worth learning from.
+SMALLEST_SPREAD = 0.002
+_CONFIGURABLE = ("task", "lr", "steps", "update_cost", "fault_rate")
 
 
 class PopulationVecEnv(VecEnv):
@@ -31,6 +38,13 @@ class PopulationVecEnv(VecEnv):
         self.num_envs = num_envs
         super().__init__(num_envs, spaces.observation, spaces.action)
         self.metadata = dict(LHOptEnv.metadata)
+
+    def configure(self, **settings: Any) -> None:
+        """Changes `task`, `lr`, `steps`, `update_cost` or `fault_rate` for the episodes that begin from now on."""
+        for key in settings.keys() - set(_CONFIGURABLE):
+            raise unknown("setting to change between episodes", key, _CONFIGURABLE)
+        self.settings = PopulationSettings.parse(**dict(self.settings) | settings)
+        self._population.configure(self.settings)
 
     def reset(self) -> np.ndarray:
         observations, self.reset_infos = self._population.reset(self._seeds)
@@ -67,3 +81,67 @@ class PopulationVecEnv(VecEnv):
 
     def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
         return [False for _ in self._get_indices(indices)]
+
+
+def standardise(scores: np.ndarray) -> np.ndarray:
+    """Scores against their cohort, by median and quartiles, so that one wrecked run does not flatten the rest."""
+    low, middle, high = np.quantile(scores, (0.25, 0.5, 0.75))
+    return ((scores - middle) / ((high - low) / 1.35 + SMALLEST_SPREAD)).clip(WORST, BEST)
+
+
+class CohortRanks(VecEnvWrapper):
+    """Pays each member once, at the end, for how its return stands among those of its cohort.
+
+    Returns differ far more between tasks than between agents, and this takes the task's part out. A member that
+    diverges is frozen until its cohort ends: its actions are ignored, and its `info["frozen"]` is true. The last
+    `info` holds the member's own "return". Use `gamma=1`.
+
+    Args:
+        venv: The population. Wrap `VecMonitor` and `VecNormalize` around this wrapper.
+        tail_weight: Multiplies the rewards below the cohort's median.
+        unranked: So many members at the front of each cohort are left out of the ranking, and are paid nothing.
+        autoreset: Whether a cohort that ends is replaced in the same step, as SB3's algorithms expect.
+    """
+
+    def __init__(
+        self, venv: PopulationVecEnv, tail_weight: float = 1.0, unranked: int = 0, autoreset: bool = True
+    ) -> None:
+        if not isinstance(venv, PopulationVecEnv):
+            raise ValueError(f"CohortRanks wraps a PopulationVecEnv itself, not a {type(venv).__name__}.")
+        super().__init__(venv)
+        self._population = venv._population
+        if unranked < 0 or min(map(len, self._population.cohort_rows)) < unranked + 2:
+            raise ValueError(f"Ranking needs two members in each cohort, beside the {unranked} unranked ones.")
+        if not 0 < tail_weight < np.inf:
+            raise ValueError(f"tail_weight must be positive and finite, not {tail_weight!r}.")
+        self._tail_weight, self._unranked, self._autoreset = tail_weight, unranked, autoreset
+        self._returns, self._ended = np.zeros(self.num_envs), np.zeros(self.num_envs, dtype=bool)
+
+    def reset(self) -> Any:
+        self._returns[:], self._ended[:] = 0, False
+        observations = self.venv.reset()
+        self.reset_infos = self.venv.reset_infos
+        return observations
+
+    def step_async(self, actions: np.ndarray) -> None:
+        self._actions = actions
+
+    def step_wait(self) -> VecEnvStepReturn:
+        result, before = self._population.step(self._actions, freeze=True), self._ended
+        self._returns += result.rewards
+        self._ended, observations = result.terminated.copy(), result.observations
+        infos = [info | {"frozen": frozen} for info, frozen in zip(result.infos, before.tolist(), strict=True)]
+        rewards, dones = np.zeros(self.num_envs, dtype=np.float32), np.zeros(self.num_envs, dtype=bool)
+        for index, rows in enumerate(self._population.cohort_rows):
+            if not self._ended[rows].all() or before[rows].all():
+                continue
+            ranks = standardise(self._returns[rows[self._unranked :]])
+            rewards[rows[self._unranked :]], dones[rows] = np.where(ranks < 0, self._tail_weight * ranks, ranks), True
+            for member in rows:
+                last = {"return": float(self._returns[member]), "terminal_observation": observations[member].copy()}
+                infos[member] |= last | {"TimeLimit.truncated": False}
+            if self._autoreset:
+                observations[rows], firsts = self._population.reset_cohort(index)
+                self._returns[rows], self._ended[rows] = 0, False
+                self.reset_infos[rows[0] : rows[-1] + 1] = firsts
+        return observations, rewards, dones, infos

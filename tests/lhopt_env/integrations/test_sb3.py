@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import scipy.stats
 import torch
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_checker import check_env
@@ -9,7 +10,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecMonitor
 
 import lhopt_env
 from lhopt_env.environment import LHOptEnv
-from lhopt_env.integrations.sb3 import PopulationVecEnv, as_policy
+from lhopt_env.integrations.sb3 import CohortRanks, PopulationVecEnv, as_policy
 from lhopt_env.tasks.models import Quadratic, own_loss
 
 
@@ -53,10 +54,32 @@ def test_members_share_their_run_and_are_reset_in_the_same_step(make_task):
     assert envs.render().ndim == 3
 
 
-def test_ppo_learns_to_raise_a_rate_that_is_far_too_low():
+def test_ranks_are_paid_when_a_cohort_ends_and_a_diverged_member_waits_for_that():
+    task = lhopt_env.Task(lambda: Quadratic(torch.ones(4)), own_loss, [[torch.zeros(1, 4)]], steps=32, lr=0.05)
+    settings = {"actions": ["lr"], "decisions": 7, "shape": "constant", "rule": "sgd", "cohort_size": 5}
+    population = PopulationVecEnv(10, task=task, **settings)
+    envs = CohortRanks(population, tail_weight=2, unranked=1)
+    first = envs.reset()
+    steps = [envs.step(np.array([[3], [0], [1], [3], [6]] * 2)) for _ in range(7)]
+    assert not np.any([(rewards, dones) for _, rewards, dones, _ in steps[:-1]])
+    observations, rewards, dones, infos = steps[-1]
+    assert dones.all()
+    assert [info["frozen"] for info in infos] == [info["diverged"] for info in infos] == [False, *[False] * 3, True] * 2
+    assert infos[4]["steps"] < infos[3]["steps"] == 32
+    returns = np.array([info["return"] for info in infos[1:5]])
+    ranks = np.clip((returns - np.median(returns)) / (scipy.stats.iqr(returns) / 1.35 + 0.002), -5, 2.5)
+    np.testing.assert_allclose(rewards[:5], [0, *np.minimum(ranks, 2 * ranks)], atol=1e-6)
+    np.testing.assert_allclose(observations, first)
+    population.configure(steps=16)
+    envs.reset()
+    assert [envs.step(np.full((10, 1), 3)) for _ in range(7)][-1][3][0]["steps"] == 16
+
+
+@pytest.mark.parametrize("wrapper", [VecMonitor, CohortRanks])
+def test_ppo_learns_to_raise_a_rate_that_is_far_too_low(wrapper):
     """From 1e-4 the weights cannot reach the minimum, so the best first move is the largest: four times."""
     task = lhopt_env.Task(lambda: Quadratic(torch.ones(4)), own_loss, [[torch.zeros(1, 4)]], steps=10, lr=1e-4)
-    envs = VecMonitor(PopulationVecEnv(32, task=task, actions=["lr"], decisions=4, shape="constant"))
+    envs = wrapper(PopulationVecEnv(32, task=task, actions=["lr"], decisions=4, shape="constant"))
     model = PPO("MlpPolicy", envs, n_steps=4, batch_size=64, gamma=1.0, learning_rate=3e-3, seed=0).learn(128 * 30)
     assert model.predict(envs.reset(), deterministic=True)[0].tolist() == [[6]] * 32
 
