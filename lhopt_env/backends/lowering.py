@@ -5,13 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._decomp import get_decompositions
 from torch.nn import functional as F
 
 aten = torch.ops.aten
-
-# The native kernel changes the running statistics without saying so, which a captured graph would miss.
-DECOMPOSITIONS: Any = get_decompositions([aten.native_batch_norm, aten.native_batch_norm_backward])
 
 # A stack of convolutions is one grouped convolution, whose CPU kernel is slow where a group has few channels.
 FEW_CHANNELS = 32

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
@@ -10,14 +11,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.utils import _pytree as pytree
 
-from lhopt_env.backends.c.compiler import PLAIN, Compiler
+from lhopt_env.backends.base import CannotStack
+from lhopt_env.backends.c.compiler import PLAIN
 from lhopt_env.backends.c.kernel import Refused
-from lhopt_env.backends.capture import CannotStack, Pass, capture, check_pure, tensors_of
+from lhopt_env.backends.checks import check_example, check_members, run_plainly
+from lhopt_env.backends.description import describe, difference
 from lhopt_env.backends.memory import keep_heap
-from lhopt_env.backends.replay import replayed
+from lhopt_env.backends.tracing import Pass, tensors_of, trace
+from lhopt_env.backends.validation import StackValidation
+from lhopt_env.backends.vmap import vectorise
 from lhopt_env.devices import upload
 from lhopt_env.observers.inputs import Inputs
 from lhopt_env.optim.params import model_params
@@ -25,36 +30,49 @@ from lhopt_env.optim.settings import OptimSettings
 from lhopt_env.optim.updater import Gradients
 from lhopt_env.policy.actions import parse_action
 from lhopt_env.tasks.feeds import Unstacked, make_feed, signature
-from lhopt_env.tasks.job import build_model, compute_loss, mean_over_validation
+from lhopt_env.tasks.job import build_model, compute_loss
 from lhopt_env.tasks.randomness import Purpose, Randomness, stream
 from lhopt_env.tasks.task import Task
 
-# Batches of further shapes run member by member, since a capture costs as much as hundreds of steps.
+Graph = Callable[..., list[Tensor]]
+"""A pass of all members. It takes the weights, the buffers and the batch's tensors, flat."""
+
+# Batches of further shapes run member by member, since a trace costs as much as hundreds of steps.
 MOST_SHAPES = 8
 MOST_ARCHITECTURES = 128
+PROBED_BATCHES = 4
 
 
+@dataclasses.dataclass
 class Graphs:
-    """Captured graphs, kept from episode to episode for the architectures that were used last."""
+    """An architecture's passes by kind of batch. `None` marks a kind that could not be traced."""
+
+    by_batch: dict[Hashable, Graph | None] = dataclasses.field(default_factory=dict)
+    refusal: str = ""
+    """Why its members have to run one by one, once that is known."""
+
+
+class GraphCache:
+    """Keeps the graphs of the architectures that were used last, from episode to episode."""
 
     def __init__(self) -> None:
-        self._kept: OrderedDict[Any, dict[Any, Callable[..., list[Tensor]] | None]] = OrderedDict()
+        self._kept: OrderedDict[Hashable, Graphs] = OrderedDict()
 
-    def of(self, task: Task, *variant: Any) -> dict[Any, Callable[..., list[Tensor]] | None]:
-        # Equal builders make equal architectures; the families rely on this.
-        key = (*(f if isinstance(f, Hashable) else id(f) for f in (task.model, task.loss)), task.autocast, *variant)
-        self._kept[key] = graphs = self._kept.pop(key, {})
+    def get(self, key: Hashable) -> Graphs:
+        graphs = self._kept[key] = self._kept.pop(key, None) or Graphs()
         if len(self._kept) > MOST_ARCHITECTURES:
             self._kept.popitem(last=False)
         return graphs
 
 
 class _SteeredDropout(nn.Module):
-    """Dropout whose rate is a tensor, so that each member can have its own."""
+    """Dropout whose rate is a buffer, so that each member can have its own."""
 
-    def __init__(self, rate: float) -> None:
-        super().__init__()
-        self.rate = nn.Buffer(torch.tensor(rate))
+    rate: Tensor
+
+    @property
+    def p(self) -> float:
+        raise CannotStack("it reads the rate of a dropout that is steered")
 
     def forward(self, x: Tensor) -> Tensor:
         return x * (torch.rand_like(x) >= self.rate) / (1 - self.rate) if self.training else x
@@ -67,7 +85,13 @@ def _own_batch(batch: Any, member: int) -> Any:
 
 
 class Stacked:
-    """Each weight is `[members, weights]`. With `shared`, all members have the first seed's weights and batches."""
+    """Runs one member's traced pass under `vmap`. Subclasses run it in other ways, by overriding `_stack`.
+
+    Each weight is `[members, weights]`. With `shared`, all members have the first seed's weights and batches.
+    The constructor raises `CannotStack` unless the stack computes what the members would compute on their own.
+    """
+
+    compiler = PLAIN
 
     def __init__(
         self,
@@ -75,119 +99,185 @@ class Stacked:
         seeds: Sequence[int],
         device: torch.device,
         shared: bool,
-        graphs: Graphs,
+        cache: GraphCache,
         optim: OptimSettings,
-        compile: bool,
     ) -> None:
-        self.members = len(seeds)
-        self.compiler = Compiler.for_stack(self.members, device) if compile else PLAIN
-        self._replays: dict[Any, Callable[..., list[Tensor]]] | None = {} if compile and device.type == "cuda" else None
-        self._task, self._device, self.shared, self._seed = task, device, shared, seeds[0]
-        self._dropout = any(parse_action(name).prefix.name == "dropout" for name in optim.actions)
-        # Small tensors cost more in calls than in arithmetic, so all vectors are one unless a scope parts them.
-        self._join_vectors = not optim.module_scopes
-        keep_heap()
+        self.members, self.shared, self._task, self._device = len(seeds), shared, task, device
+        self._seeds = [seeds[0]] * self.members if shared else list(seeds)
+        self._steers_dropout = any(parse_action(name).prefix.name == "dropout" for name in optim.actions)
         self.randomness = Randomness(seeds[0], Purpose.MODEL, device)
         with self.randomness:
             self.model = build_model(task, device)
-        params = [param for param in model_params(self.model) if param.size]
-        if len({parameter.dtype for parameter in self.model.parameters()} - {torch.float32}) > 0:
+        # It is never run, so its description changes only with what lies outside it.
+        self._template = self._build(seeds[0])
+        self._description = describe(task.loss), describe(self._template)
+        if {parameter.dtype for parameter in self.model.parameters()} != {torch.float32}:
             raise CannotStack("its parameters are not all float32")
-        self._pass = self._pass_for(seeds[0])
-        self._weights, self._others = (
-            [torch.stack([t] * self.members).contiguous() for t in part] for part in self._pass.tensors()
+        # Small tensors cost more in calls than in arithmetic, so all vectors are one unless a scope parts them.
+        join_vectors = not optim.module_scopes
+        self._pass = Pass(task, self._build(seeds[0]), device, join_vectors)
+        self._graphs = cache.get((self._description, task.autocast, join_vectors, shared, self.members, type(self)))
+        if self._graphs.refusal:
+            raise CannotStack(self._graphs.refusal)
+        self._feed = make_feed(task.train, 1 if shared else self.members, device)
+        self._validation = StackValidation(task, self._seeds, device)
+        batches = self._probe_batches()
+
+        keep_heap()
+        models = [self._template, *(() if shared else map(self._build_alike, seeds[1:]))]
+        rows = [self._pass.tensors(model) for model in models] * (self.members // len(models))
+        self._weights, self._buffers = (
+            [*map(torch.stack, zip(*part, strict=True))] for part in zip(*rows, strict=True)
         )
+        if (self._pass.train_step.__name__, signature(self._as_drawn(batches[0]))) not in self._graphs.by_batch:
+            self._prove(batches)
         self.params = [
             dataclasses.replace(block[0], weight=weight, shape=block[0].shape if len(block) == 1 else weight.shape[1:])
             for block, weight in zip(self._pass.blocks, self._weights, strict=True)
         ]
-        self._frozen = [param for param in params if not param.trainable]
-        for param in self._frozen:
-            self.params.append(dataclasses.replace(param, weight=self._others[self._pass.other_index(param.names[0])]))
-        self._after: Sequence[Tensor] = ()
-        streams = 1 if shared else self.members
-        self._feed = make_feed(task.train, streams, device)
+        frozen = [param for param in model_params(self.model) if param.size and not param.trainable]
+        self.params += [dataclasses.replace(param, weight=self._buffer(param.names[0])) for param in frozen]
+        self._buffers_after: Sequence[Tensor] = ()
         self._faults: dict[int, np.random.Generator] = {}
-        shapes = tuple(tensor.shape for tensor in (*self._weights, *self._others))
-        self._graphs = graphs.of(task, shapes, shared, device, self.compiler)
-        if not self._graphs:
-            self._prove_stackable()
-        for member in range(streams):
-            self.start(member, seeds[member])
+        for member in range(len(models)):
+            self._start_batches(member)
+
+    def _buffer(self, name: str) -> Tensor:
+        return self._buffers[self._pass.buffer_names.index(name)]
 
     def _build(self, seed: int) -> nn.Module:
         with Randomness(seed, Purpose.MODEL, self._device):
             model = build_model(self._task, self._device)
-        for path, module in list(model.named_modules()) if self._dropout else ():
+        for module in model.modules() if self._steers_dropout else ():
             if type(module) is nn.Dropout:
-                model.set_submodule(path, _SteeredDropout(module.p).to(self._device))
+                module.register_buffer("rate", torch.tensor(module.p, dtype=torch.float32, device=self._device))
+                # In place, so that it keeps its hooks and every path that leads to it.
+                module.__class__ = _SteeredDropout  # type: ignore[assignment]
             elif isinstance(module, nn.modules.dropout._DropoutNd):
                 raise CannotStack(f"the rate of its {type(module).__name__} is steered")
         return model
 
-    def _pass_for(self, seed: int) -> Pass:
-        return Pass(self._task, self._build(seed), self._device, self._join_vectors)
+    def _build_alike(self, seed: int) -> nn.Module:
+        model = self._build(seed)
+        if (description := describe(model)) != self._description[1]:
+            name = difference(description, self._description[1])
+            raise CannotStack(f"{name!r} changes with the seed, outside its parameters and buffers or in its shape")
+        return model
 
-    def _prove_stackable(self) -> None:
-        """Captures the graphs now, while the population can still choose to run one by one."""
-        self._feed.start(0, self._seed)
-        batch = self._feed.draw()
-        with Randomness(self._seed, Purpose.MODEL, self._device):
-            check_pure(self._task, self._pass_for(self._seed), self._pass_for(self._seed + 1), batch)
-            if not self.shared:
-                batch = pytree.tree_map_only(Tensor, lambda leaf: torch.stack([leaf] * self.members), batch)
-            self._graph(self._pass.train_step, batch, not self.shared)
+    def _probe_batches(self) -> list[Any]:
+        """Two batches of one kind."""
+        self._feed.start(0, self._seeds[0])
+        batches = [self._feed.draw() for _ in range(PROBED_BATCHES)]
+        values = {signature(pytree.tree_map_only(Tensor, lambda _: None, batch)) for batch in batches}
+        if len(values) > 1:
+            raise CannotStack("its batches hold Python values that change, where a stack needs tensors")
+        if self._outside_changed():
+            raise CannotStack("drawing a batch changes what its Python code reads")
+        return [batches[0], next((b for b in batches[1:] if signature(b) == signature(batches[0])), batches[0])]
+
+    def _outside_changed(self) -> bool:
+        return (describe(self._task.loss), describe(self._template)) != self._description
+
+    def _as_drawn(self, batch: Any) -> Any:
+        return batch if self.shared else pytree.tree_map_only(Tensor, lambda t: t.expand(self.members, *t.shape), batch)
+
+    def _prove(self, batches: list[Any]) -> None:
+        """Holds the traced pass to plain autograd, on two members and two batches, while falling back is possible."""
+        one, task, seeds = self._pass, self._task, (self._seeds[0], self._seeds[-1])
+        try:
+            models, held_out = map(self._build, seeds), self._validation.first_batch()
+            examples = [each for model in models for each in run_plainly(task, one, model, batches, held_out)]
+            with Randomness(0, Purpose.MODEL, self._device):
+                graph = trace(one.train_step, *self._row(0), batches[0])
+            for example in examples:
+                traced = example.function == one.train_step
+                check_example(
+                    example, (lambda w, b, x: graph(*w, *b, *tensors_of(x))) if traced else one.evaluate, task
+                )
+            drawn = self._as_drawn(batches[0])
+            key = (one.train_step.__name__, signature(drawn))
+            self._graphs.by_batch[key] = self._checked_stack(graph, drawn, not self.shared)
+        except CannotStack as reason:
+            self._graphs.refusal = str(reason)
+            raise
+
+    def _row(self, member: int) -> tuple[list[Tensor], list[Tensor]]:
+        return [tensor[member].detach() for tensor in self._weights], [tensor[member] for tensor in self._buffers]
+
+    def _checked_stack(self, graph: fx.GraphModule, batch: Any, stacked: bool) -> Graph:
+        # Members that share their weights would hide a pass that mixes them up.
+        scales = torch.linspace(1, 0.75, self.members, dtype=torch.float32, device=self._device)[:, None]
+        tensors = [*(weight * scales for weight in self._weights), *self._buffers, *tensors_of(batch)]
+        held = len(self._weights) + len(self._buffers)
+        axes = [0 if stacked or index < held else None for index in range(len(tensors))]
+        # Else the episode that happens to trace would draw other random numbers than its seed's next one.
+        with Randomness(0, Purpose.MODEL, self._device):
+            return self._stack(graph, tensors, axes)
+
+    def _stack(self, graph: fx.GraphModule, tensors: list[Tensor], axes: list[int | None]) -> Graph:
+        """One member's `graph` for all members. `tensors` are example inputs, with the members along `axes`."""
+        stacked = vectorise(graph, tensors, axes, self.shared)
+        if not check_members(stacked, graph, tensors, axes, self._task):
+            raise CannotStack("its stacked pass differs from one member's")
+        return stacked
 
     def start(self, member: int, seed: int) -> None:
         """Gives a member the weights and the batches of a new episode."""
-        weights, others = self._pass.tensors(None if self.shared or seed == self._seed else self._build(seed))
-        for stack, own in zip((*self._weights, *self._others), (*weights, *others), strict=True):
+        model = self._template
+        if not self.shared:
+            try:
+                model, self._seeds[member] = self._build_alike(seed), seed
+            except CannotStack:
+                # No member was given a model like this seed's at the start. Its last seed fits the stack.
+                model = self._build(self._seeds[member])
+            self._start_batches(member)
+        weights, buffers = self._pass.tensors(model)
+        for stack, own in zip((*self._weights, *self._buffers), (*weights, *buffers), strict=True):
             stack[member] = own
-        if not (self.shared and self._faults):
-            self._feed.start(member, seed)
-            self._faults[member] = stream(seed, Purpose.FAULTS)
+
+    def _start_batches(self, member: int) -> None:
+        self._feed.start(member, self._seeds[member])
+        self._faults[member] = stream(self._seeds[member], Purpose.FAULTS)
 
     def set_dropout(self, paths: Sequence[str], rates: np.ndarray) -> None:
+        if self._outside_changed() and not self._graphs.refusal:
+            self._give_up("a value that its Python code reads has changed")
         for path, column in zip(paths, rates.T, strict=True):
-            self._others[self._pass.other_index(f"{path}.rate")].copy_(torch.from_numpy(column))
+            self._buffer(f"{path}.rate").copy_(torch.from_numpy(column))
+
+    def _give_up(self, reason: str) -> None:
+        """For the rest of this episode the task's own code runs for each member."""
+        warnings.warn(f"The model of {self._task.name!r} cannot be stacked any longer: {reason}.", stacklevel=2)
+        self._graphs = Graphs(refusal=reason)
 
     @property
     def new_epoch(self) -> np.ndarray:
         return self._feed.new_epoch
 
-    def _graph(self, function: Callable[..., list[Tensor]], batch: Any, stacked: bool) -> Callable[..., Any] | None:
-        key = (function.__name__, signature(batch))
-        if key not in self._graphs and len(self._graphs) < MOST_SHAPES:
-            # Stays if the capture fails, so that it is not tried again.
-            self._graphs[key] = None
-            tools = self.compiler.tools
-            # Else the episode that happens to capture would draw other random numbers than its seed's next one.
-            with Randomness(self._seed, Purpose.MODEL, self._device):
-                self._graphs[key] = capture(function, self._weights, self._others, batch, stacked, self.shared, tools)
-        return self._graphs.get(key)
+    def _graph(self, function: Any, batch: Any, stacked: bool) -> Graph | None:
+        if isinstance(batch, Unstacked) or self._graphs.refusal:
+            return None
+        graphs, key = self._graphs.by_batch, (function.__name__, signature(batch))
+        key = key if stacked == (not self.shared) else (*key, stacked)
+        # A batch that holds objects does not even equal itself.
+        if key not in graphs and len(graphs) < MOST_SHAPES and signature(batch) == key[1]:
+            graphs[key] = None
+            with suppress(CannotStack), Randomness(0, Purpose.MODEL, self._device):
+                graph = trace(function, *self._row(0), _own_batch(batch, 0) if stacked else batch)
+                graphs[key] = self._checked_stack(graph, batch, stacked)
+        return graphs.get(key)
 
-    def _call(self, function: Callable[..., list[Tensor]], batch: Any, stacked: bool) -> list[Tensor]:
-        """Each output of `function`, as `[members, ...]`."""
-        try:
-            graph = None if isinstance(batch, Unstacked) else self._graph(function, batch, stacked)
-        except CannotStack:
-            # The first batch could be stacked, and this one cannot.
-            graph = None
-        if graph is not None:
-            # Validation's few, large batches are not bound by launching kernels.
-            if self._replays is not None and function == self._pass.train_step:
-                if graph not in self._replays:
-                    self._replays[graph] = replayed(graph, [*self._weights, *self._others], tensors_of(batch))
-                graph = self._replays[graph]
-            # One by one, the task's own code takes a batch that a kernel refuses, or says what is wrong with it.
+    def _call(self, function: Any, batch: Any, stacked: bool) -> list[Tensor]:
+        """Each output of a method of the pass, as `[members, ...]`."""
+        if (graph := self._graph(function, batch, stacked)) is not None:
+            # Member by member, the task's own code takes a batch that a kernel refuses, or says what is wrong with it.
             with suppress(Refused):
-                return graph(*self._weights, *self._others, *tensors_of(batch))
+                return graph(*self._weights, *self._buffers, *tensors_of(batch))
         results = {}
         for member in range(self.members):
-            own = _own_batch(batch, member) if stacked else batch
-            if own is not None:
-                parts = ([tensor[member].detach() for tensor in part] for part in (self._weights, self._others))
-                results[member] = [output.detach() for output in function(*parts, own)]
+            if not (isinstance(batch, Unstacked) and batch[member] is None):
+                outputs = function(*self._row(member), _own_batch(batch, member) if stacked else batch)
+                results[member] = [output.detach() for output in outputs]
         filler = next(iter(results.values()))
         rows = [results.get(member, filler) for member in range(self.members)]
         return [torch.stack(outputs) for outputs in zip(*rows, strict=True)]
@@ -195,13 +285,13 @@ class Stacked:
     def gradients(self, active: np.ndarray) -> tuple[Gradients, np.ndarray]:
         self._batch = batch = self._feed.draw() if self.shared else self._feed.draw_all(active)
         losses, *outputs = self._call(self._pass.train_step, batch, not self.shared)
-        gradients, self._after = outputs[: len(self._weights)], outputs[len(self._weights) :]
+        gradients, self._buffers_after = outputs[: len(self._weights)], outputs[len(self._weights) :]
         if self._task.fault_rate:
             drawing = [True] if self.shared else active
             faulty = [bool(on) and self._faults[row].random() < self._task.fault_rate for row, on in enumerate(drawing)]
             if any(faulty):
                 gradients[0].masked_fill_(upload(np.array(faulty), self._device)[:, None], math.nan)
-        return [*gradients, *(None for _ in self._frozen)], losses.cpu().double().numpy()
+        return [*gradients, *[None] * (len(self.params) - len(gradients))], losses.cpu().double().numpy()
 
     def examples(self, inputs: Inputs, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor]]:
         """Those of `rows` that shared the last batch, with its fingerprints. A graph calls no hook of `self.model`."""
@@ -214,12 +304,12 @@ class Stacked:
 
     def commit(self, valid: np.ndarray) -> None:
         """Keeps what the pass did to the buffers of the valid members."""
-        rows = None if valid.all() or not self._others else upload(valid, self._device)
-        for kept, after in zip(self._others, self._after, strict=True):
+        rows = None if valid.all() or not self._buffers else upload(valid, self._device)
+        for kept, after in zip(self._buffers, self._buffers_after, strict=True):
             kept.copy_(after if rows is None else torch.where(rows.view(-1, *[1] * (kept.ndim - 1)), after, kept))
 
     def validate(self) -> np.ndarray:
-        def losses(batch: Any) -> np.ndarray:
-            return self._call(self._pass.evaluate, batch, stacked=False)[0].double().cpu().numpy()
+        def losses(batch: Any, stacked: bool) -> np.ndarray:
+            return self._call(self._pass.evaluate, batch, stacked)[0].cpu().double().numpy()
 
-        return mean_over_validation(self._task, self._seed, self._device, losses)
+        return self._validation.mean(self._seeds, losses)

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 
 import torch
 
-from lhopt_env.backends.capture import CannotStack
+from lhopt_env.backends.base import CannotStack
+from lhopt_env.backends.compiled import Compiled
+from lhopt_env.backends.cuda_graph import CudaGraphed
 from lhopt_env.backends.memory import check_fits
 from lhopt_env.backends.single import Single
-from lhopt_env.backends.stacked import Graphs, Stacked
+from lhopt_env.backends.stacked import GraphCache, Stacked
 from lhopt_env.env.run import Run, with_gradients
 from lhopt_env.env.settings import EnvSettings
 from lhopt_env.optim.core import InnerOptimizer
@@ -23,8 +25,10 @@ class Launcher:
     def __init__(self, settings: EnvSettings) -> None:
         self.settings, self.device = settings, torch.device(settings.device)
         self.source = task_source(settings.task)
-        self._graphs = Graphs()
-        self._unstackable: list[object] = []
+        self._graphs = GraphCache()
+        self._warned: set[str] = set()
+        faster = {"cpu": Compiled, "cuda": CudaGraphed} if settings.compile else {}
+        self._stack: type[Stacked] = faster.get(self.device.type, Stacked)
         self._fitting: tuple[Task | None, int] = (None, 0)
         if settings.module_scopes:
             # Modules can only be checked against a model. Doing so now puts the error where the mistake was made.
@@ -54,18 +58,18 @@ class Launcher:
         """Runs for `seeds`, in order, on the first seed's task: one run of them all if they can be stacked."""
         drawn = self.draw(seeds[0])
         self.check_fits(len(seeds), drawn)
-        if stack and not self.settings.debug and len(seeds) > 1 and drawn.model not in self._unstackable:
+        if stack and not self.settings.debug and len(seeds) > 1:
             task, optim = self.settings.adapt(drawn)
             try:
                 if any(as_tracker(observer).needs == "activations" for observer in optim.observers):
                     raise CannotStack("its activations are tracked")
                 if task.autocast == torch.float16:
                     raise CannotStack("in float16 each member has a loss scale of its own")
-                learners = Stacked(task, seeds, self.device, shared, self._graphs, optim, self.settings.compile)
+                learners = self._stack(task, seeds, self.device, shared, self._graphs, optim)
                 return [Run(task, learners, optim, self.settings)]
             except CannotStack as reason:
-                if not self._unstackable:
+                if str(reason) not in self._warned:
                     message = f"The model of {task.name!r} cannot be stacked, so its members run one by one: {reason}."
                     warnings.warn(message, stacklevel=2)
-                self._unstackable.append(drawn.model)
+                self._warned.add(str(reason))
         return [self.single(seeds[0] if shared else seed, drawn) for seed in seeds]

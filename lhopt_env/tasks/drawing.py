@@ -20,7 +20,7 @@ VALIDATION = 1024
 
 @dataclass(frozen=True)
 class Blueprint:
-    """Builds a model. Blueprints that differ only in the starting weights are equal, and share captured graphs."""
+    """Builds a model. Blueprints that differ only in the starting weights are equal."""
 
     build: Callable[..., nn.Module]
     arguments: tuple[Any, ...]

@@ -40,11 +40,27 @@ def is_plain(batch: Any) -> bool:
 def signature(batch: Any) -> tuple[Any, ...]:
     """Equal for batches that can be stacked, and that one captured graph can serve."""
     leaves, structure = (batch, list) if is_plain(batch) else pytree.tree_flatten(batch)
-    return (structure, *((leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else id(leaf) for leaf in leaves))
+    return (structure, *map(_leaf_signature, leaves))
+
+
+def _leaf_signature(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return (leaf.shape, leaf.dtype) if leaf.layout == torch.strided and not leaf.is_nested else object()
+    # Any other object may hold tensors or change, so it equals nothing.
+    return repr(leaf) if type(leaf) in (type(None), bool, int, float, str) else object()
 
 
 class Unstacked(list[Any]):
     """One batch per member, where their shapes differ. An idle member has `None`."""
+
+
+def stack_batches(batches: list[Any]) -> Any:
+    """One batch per member as `[members, ...]`, where they are alike. A member that has `None` gets filler."""
+    filler = next((batch for batch in batches if batch is not None), None)
+    filled, shape = [filler if batch is None else batch for batch in batches], signature(filler)
+    if any(signature(batch) != shape for batch in filled):
+        return Unstacked(batches)
+    return pytree.tree_map(lambda *leaves: torch.stack(leaves) if torch.is_tensor(leaves[0]) else leaves[0], *filled)
 
 
 class IndexFeed:
@@ -126,15 +142,7 @@ class IterableFeed:
 
     def draw_all(self, active: np.ndarray) -> Any:
         """The next batch of each active member, stacked as `[members, ...]`. Idle members get filler."""
-        batches = Unstacked(self.draw(member) if wanted else None for member, wanted in enumerate(active))
-        filler = batches[int(active.argmax())]
-        filled = [batch if wanted else filler for batch, wanted in zip(batches, active, strict=True)]
-        shape = signature(filler)
-        if any(signature(batch) != shape for batch in filled):
-            return batches
-        return pytree.tree_map(
-            lambda *leaves: torch.stack(leaves) if torch.is_tensor(leaves[0]) else leaves[0], *filled
-        )
+        return stack_batches([self.draw(member) if wanted else None for member, wanted in enumerate(active)])
 
 
 def make_feed(batches: Iterable[Any], members: int, device: torch.device) -> IndexFeed | IterableFeed:

@@ -1,7 +1,8 @@
 """A task under one seed: its model, its batches and its losses, with no optimiser."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -35,16 +36,42 @@ def compute_loss(task: Task, model: nn.Module, batch: Any, device: torch.device)
     return loss.reshape(()) if loss.ndim else loss
 
 
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Inside, the model is in evaluation mode. Afterwards each module has the mode that it had."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes:
+            if module.training != training:
+                module.training = training
+
+
+def validation_batches(task: Task) -> Iterator[Any]:
+    assert task.validation is not None
+    empty = True
+    for batch in as_examples(task.validation) or task.validation:
+        empty = False
+        yield batch
+    if empty:
+        raise no_batches("validation", task.validation)
+
+
+def batch_length(batch: Any) -> int:
+    return next((len(leaf) for leaf in pytree.tree_leaves(batch) if torch.is_tensor(leaf) and leaf.ndim), 1)
+
+
 def mean_over_validation(task: Task, seed: int, device: torch.device, loss: Callable[[Any], Any]) -> Any:
     """The mean of `loss(batch)`, with each batch weighted by its length. Every call draws the same random numbers."""
-    assert task.validation is not None
     total, examples = 0.0, 0
     with torch.no_grad(), Randomness(seed, Purpose.VALIDATION, device, task.validation):
-        for batch in as_examples(task.validation) or task.validation:
-            size = next((len(leaf) for leaf in pytree.tree_leaves(batch) if torch.is_tensor(leaf) and leaf.ndim), 1)
+        for batch in validation_batches(task):
+            size = batch_length(batch)
             total, examples = total + size * loss(to_device(batch, device)), examples + size
     if examples == 0:
-        raise no_batches("validation", task.validation)
+        raise no_batches("validation", ())
     return total / examples
 
 
@@ -89,12 +116,7 @@ class Job:
         return loss * math.nan if self._faulty else loss
 
     def validate(self) -> float:
-        modes = [(module, module.training) for module in self.model.modules()]
-        self.model.eval()
-        try:
+        with evaluating(self.model):
             return mean_over_validation(
                 self.task, self.seed, self.device, lambda b: float(compute_loss(self.task, self.model, b, self.device))
             )
-        finally:
-            for module, training in modes:
-                module.training = training

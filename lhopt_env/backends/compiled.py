@@ -1,0 +1,33 @@
+"""A stack whose passes are compiled to C."""
+
+import logging
+
+from torch import Tensor, fx
+
+from lhopt_env.backends.c.compiler import Compiler
+from lhopt_env.backends.c.kernel import Kernel, Refused
+from lhopt_env.backends.c.toolchain import Unsupported
+from lhopt_env.backends.checks import check_members
+from lhopt_env.backends.stacked import Graph, Stacked
+
+_log = logging.getLogger(__name__)
+
+
+class Compiled(Stacked):
+    """A pass that cannot be compiled is left to `vmap`, and the optimiser's functions are still compiled."""
+
+    @property
+    def compiler(self) -> Compiler:  # type: ignore[override]
+        return Compiler.for_stack(self.members, self._device)
+
+    def _stack(self, graph: fx.GraphModule, tensors: list[Tensor], axes: list[int | None]) -> Graph:
+        example = [tensor if axis is None else tensor[0].clone() for tensor, axis in zip(tensors, axes, strict=True)]
+        try:
+            if (tools := self.compiler.tools) is not None:
+                kernel = Kernel(graph, example, [axis is not None for axis in axes], tools)
+                if check_members(kernel, graph, tensors, axes, self._task):
+                    return kernel
+                raise Unsupported("its results differ from torch's")
+        except (Unsupported, Refused) as reason:
+            _log.info("The pass is not compiled: %s.", reason)
+        return super()._stack(graph, tensors, axes)

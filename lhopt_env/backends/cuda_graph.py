@@ -1,0 +1,67 @@
+"""A stack whose training pass is a CUDA graph, which launches its hundreds of small kernels in one call."""
+
+import logging
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lhopt_env.backends.stacked import Graph, Stacked
+from lhopt_env.backends.tracing import tensors_of
+
+_log = logging.getLogger(__name__)
+
+
+class CudaGraphed(Stacked):
+    @cached_property
+    def _recordings(self) -> dict[Graph, Graph]:
+        """A recording is bound to the addresses of this stack's tensors, so no other stack can use it."""
+        return {}
+
+    def _graph(self, function: Any, batch: Any, stacked: bool) -> Graph | None:
+        graph = super()._graph(function, batch, stacked)
+        # Validation's few, large batches are not bound by launching kernels.
+        if graph is None or function != self._pass.train_step:
+            return graph
+        if graph not in self._recordings:
+            with torch.cuda.device(self._device):
+                self._recordings[graph] = record(graph, [*self._weights, *self._buffers], tensors_of(batch))
+        return self._recordings[graph]
+
+
+def record(function: Graph, held: Sequence[Tensor], batch: Sequence[Tensor]) -> Graph:
+    """`function(*held, *batch)`, for these very `held` tensors. A call overwrites the results of the one before."""
+    inputs, graph = [tensor.clone() for tensor in batch], torch.cuda.CUDAGraph()
+    generator = torch.cuda.default_generators[torch.cuda.current_device()]
+    untouched, stream, debug_mode = generator.clone_state(), torch.cuda.Stream(), torch.cuda.get_sync_debug_mode()
+    stream.wait_stream(torch.cuda.current_stream())
+    try:
+        # A capture that fails does not put the stream back, so this outer context does.
+        with torch.cuda.stream(stream):
+            # Libraries allocate on their first call in a stream, which a capture does not allow. This call also finds
+            # what waits for the device, the usual reason for a capture to fail, while that still does no harm.
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                function(*held, *inputs)
+            finally:
+                torch.cuda.set_sync_debug_mode(debug_mode)
+            with torch.cuda.graph(graph, stream=stream):
+                results = function(*held, *inputs)
+    except RuntimeError as reason:
+        # The generator's own state can be left in capture mode, where every later draw would raise.
+        generator.graphsafe_set_state(untouched)
+        _log.info("The pass is not a CUDA graph: %s", reason)
+        return function
+    finally:
+        torch.cuda.current_stream().wait_stream(stream)
+    generator.set_state(untouched.get_state())
+
+    def replay(*tensors: Tensor) -> list[Tensor]:
+        for kept, given in zip(inputs, tensors[len(held) :], strict=True):
+            kept.copy_(given)
+        graph.replay()
+        return results
+
+    return replay
