@@ -19,6 +19,7 @@ lint: .venv/installed-dev
 	rm -rf $(TREE) && mkdir -p $(TREE)/lhopt_env
 	cp -Rp lhopt_env/. observers agents benchmarks $(TREE)/lhopt_env
 	cd $(TREE) && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p lhopt_env
+	cd $(TREE) && $(abspath $(BIN))/lint-imports --config ../../pyproject.toml --no-cache
 
 pytest: .venv/installed-dev
 	$(BIN)/pytest -q -n 2 --dist loadgroup

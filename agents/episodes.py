@@ -60,7 +60,7 @@ def play_cohort(recipe: Recipe, device: str, weights: dict[str, np.ndarray], ind
     returns, before, record = np.zeros(size), np.zeros(size), []
     while (living := ~np.concatenate([run.ended for run in runs])).any():
         observations = np.concatenate([run.optimizer.observe() for run in runs])
-        losses = np.concatenate([run.optimizer.trends.loss()[0] for run in runs])
+        losses = np.concatenate([run.optimizer.trends.loss.mean for run in runs])
         middle = float(np.median(losses[living]))
         leads = np.array([score(Outcome(middle, loss, 0, WORST, 0, False, False)) for loss in losses.tolist()])
         standings = np.stack([standardise(leads), before, np.arcsinh(20 * leads)], axis=1)
@@ -85,5 +85,5 @@ def play_cohort(recipe: Recipe, device: str, weights: dict[str, np.ndarray], ind
         rewards=standardise(returns[1:]),
         gain=float(np.median(returns[1:]) - returns[0]),
         diverged=int(np.concatenate([run.diverged for run in runs])[1:].sum()),
-        steps=int(sum(run.optimizer.book.steps.sum() for run in runs)),
+        steps=int(sum(run.optimizer.clock.state.steps.sum() for run in runs)),
     )

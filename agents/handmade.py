@@ -9,7 +9,7 @@ import numpy as np
 
 from lhopt_env.env.settings import EnvSettings
 from lhopt_env.env.spaces import Spaces
-from lhopt_env.optim.clock import Clock
+from lhopt_env.optim.control.clock import Windows
 
 Decide = Callable[[np.ndarray, dict[str, Any]], np.ndarray]
 """From an observation and its info to a log-factor per action."""
@@ -40,7 +40,7 @@ def random(settings: EnvSettings, budget: int, seed: int) -> Decide:
 
 def cosine(settings: EnvSettings, budget: int, seed: int) -> Decide:
     """Follows half a cosine from the starting rate to zero, taken at the middle of each window."""
-    ends = Clock(budget, settings.decisions, settings.update_cost).ends / budget
+    ends = Windows(budget, settings.decisions, settings.update_cost).ends / budget
     levels = np.cos(np.pi / 2 * (ends[:-1] + ends[1:]) / 2).clip(1e-3) ** 2
     moves = iter(np.diff(np.log(levels), prepend=0))
     return lambda observation, info: _move_rate(settings, next(moves))

@@ -13,7 +13,8 @@ from lhopt_env.attach.lhopt import LHOpt
 from lhopt_env.attach.monitor import Monitor
 from lhopt_env.env.rewards import Outcome
 from lhopt_env.observers.trackers import Snapshot, Tracker
-from lhopt_env.optim.guard import InvalidGradientError
+from lhopt_env.optim.invalid.guard import InvalidGradientError
+from lhopt_env.policy.actions import Hyperparameter
 from lhopt_env.policy.agent import Agent
 from lhopt_env.policy.network import Policy
 from lhopt_env.tasks.family import Family
@@ -23,6 +24,7 @@ __all__ = [
     "Agent",
     "Family",
     "Guard",
+    "Hyperparameter",
     "InvalidGradientError",
     "LHOpt",
     "Monitor",

@@ -1,10 +1,14 @@
 """What differs between the CPU and an accelerator."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+_NUMPY = {torch.float32: np.float32, torch.float64: np.float64, torch.int64: np.int64}
 
 
 def usable(device: Any) -> str:
@@ -22,6 +26,43 @@ def upload(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
     if device.type != "cuda" or not tensor.is_cpu or tensor.layout != torch.strided:
         return tensor.to(device)
     return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+
+
+def read(tensors: Sequence[Tensor]) -> list[np.ndarray]:
+    """Each tensor's values, flat, on the host. They go in one transfer, so that a device is waited for once."""
+    if len(tensors) < 2:
+        return [_wide(tensor).cpu().numpy().ravel() for tensor in tensors]
+    device, flat = tensors[0].device, [_wide(tensor).reshape(-1) for tensor in tensors]
+    packed = torch.cat([tensor.to(device).view(torch.int32) for tensor in flat]).cpu().numpy()
+    arrays, first = [], 0
+    for tensor in flat:
+        arrays.append(packed[first : (first := first + tensor.nbytes // 4)].view(_NUMPY[tensor.dtype]))
+    return arrays
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach() if tensor.requires_grad else tensor
+    return tensor if tensor.dtype in _NUMPY else tensor.float()
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    """A user's `autocast` may cover `step` too."""
+    return torch.autocast(device.type, enabled=False) if torch._C._is_any_autocast_enabled() else nullcontext()
+
+
+@contextmanager
+def exact_products() -> Iterator[None]:
+    """Inside, float32 products are not rounded to ten bits or fewer, under which iterations for roots diverge."""
+    backends = [each.matmul for each in (torch.backends.cuda, torch.backends.mkldnn)]
+    before = [backend.fp32_precision for backend in backends]
+    rounding = [(backend, old) for backend, old in zip(backends, before, strict=True) if old not in ("none", "ieee")]
+    for backend, _ in rounding:
+        backend.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        for backend, old in rounding:
+            backend.fp32_precision = old
 
 
 def synchronize(device: torch.device | str) -> None:

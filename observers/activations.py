@@ -1,26 +1,28 @@
 """Collects the outputs of a model's modules."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from lhopt_env.observers.hooks import HookOwner
 from lhopt_env.observers.shards import is_sharded
 
 
-class Activations:
+class Activations(HookOwner):
     """Keeps the first floating-point output of each module's latest training pass, while `recording` is set.
 
     By default it keeps a copy, since the next layer may work in place. Of a sharded output it sees this rank's piece.
     """
 
     def __init__(self, modules: Mapping[str, nn.Module], reduce: Callable[[Tensor], Any] = torch.clone) -> None:
+        super().__init__()
         self.recording, self._reduce = False, reduce
         self._outputs: dict[str, Any] = {}
-        self._hooks = [module.register_forward_hook(partial(self._keep, name)) for name, module in modules.items()]
+        for name, module in modules.items():
+            self.hook(module.register_forward_hook, self._keep, name)
 
     def _keep(self, name: str, module: nn.Module, inputs: Any, output: Any) -> None:
         # Inside a compiled graph, reading an output would change what is fused, and so the run's bits.
@@ -35,11 +37,3 @@ class Activations:
     def take(self) -> dict[str, Any]:
         outputs, self._outputs = self._outputs, {}
         return outputs
-
-    def __getstate__(self) -> dict[str, Any]:
-        # A copy of the model takes the hooks along, and nobody would take them off again.
-        return vars(self) | {"recording": False, "_outputs": {}}
-
-    def remove(self) -> None:
-        for hook in self._hooks:
-            hook.remove()

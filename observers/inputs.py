@@ -1,8 +1,7 @@
 """Fingerprints of the examples that a model is given, so that a run can tell when its data repeats."""
 
-import weakref
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -10,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
+
+from lhopt_env.observers.hooks import HookOwner
 
 # Of a longer example only this many values are read, evenly spaced.
 MOST_VALUES = 2048
@@ -51,46 +52,36 @@ class _Seen(BaseException):
     """Ends a forward pass whose input is all that was wanted."""
 
 
-class _Hook:
-    def __init__(self) -> None:
-        self.arguments: Any = None
-        self.interrupts = False
-
-    def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if self.arguments is None and torch.is_grad_enabled():
-            self.arguments = (args, kwargs)
-            if self.interrupts:
-                raise _Seen
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A copy or a pickle of the model gets a function of the standard library that does nothing.
-        return getattr, (nullcontext(), "__exit__")
-
-
-def _remove(handles: Sequence[Any]) -> None:
-    for handle in handles:
-        handle.remove()
-
-
-class Inputs:
-    """Keeps the arguments of a step's first training pass. Its hooks go when it does."""
+class Inputs(HookOwner):
+    """Keeps the arguments of a step's first training pass."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._hook = _Hook()
+        super().__init__()
+        self._arguments: Any = None
+        self._interrupts = False
         # A framework's module may never be called itself, and then its first part stands in.
         first = next((part for part in model.children() if next(part.parameters(), None) is not None), None)
-        handles = [m.register_forward_pre_hook(self._hook, with_kwargs=True) for m in (model, first) if m is not None]
-        weakref.finalize(self, _remove, handles)
+        for module in (model,) if first is None else (model, first):
+            self.hook(module.register_forward_pre_hook, self._see, with_kwargs=True)
+
+    def _see(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if self._arguments is None and torch.is_grad_enabled():
+            self._arguments = (args, kwargs)
+            if self._interrupts:
+                raise _Seen
 
     def take(self) -> Tensor:
         """`[examples]`: the fingerprints of what the model was first given since the last call."""
-        arguments, self._hook.arguments = self._hook.arguments, None
+        arguments, self._arguments = self._arguments, None
         return fingerprints(arguments)
 
     def peek(self, forward: Callable[[], object]) -> Tensor:
         """`take` for a pass that runs only until it reaches the model."""
-        self._hook.arguments, self._hook.interrupts = None, True
+        self._arguments, self._interrupts = None, True
         with suppress(_Seen):
             forward()
-        self._hook.interrupts = False
+        self._interrupts = False
         return self.take()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_arguments": None}

@@ -58,19 +58,10 @@ def dot_products(*five: Tensor) -> Tensor:
     return torch.stack([torch.dot(five[a][0], five[b][0]) for a, b in _PAIRS])[None]
 
 
-def measure(
-    g: Tensor, p: Tensor, m: Tensor, u: Tensor, w: Tensor, needs: Collection[str] = (), variance_threshold: float = 0.0
-) -> Tensor:
-    """One tensor at one step: five of `[members, weights]` to a row per member, for `collect`."""
-    return with_optional(dot_products(g, p, m, u, w), g, p, u, needs, variance_threshold)
-
-
 def with_optional(
     row: Tensor, g: Tensor, p: Tensor, u: Tensor, needs: Collection[str], variance_threshold: float
 ) -> Tensor:
     """Adds to `dot_products` the sums that are only taken on request."""
-    if not needs:
-        return row
     optional = {
         "u_abs": lambda: u.abs(),
         "varying": lambda: (g - p).square() > 2 * variance_threshold,
@@ -80,14 +71,9 @@ def with_optional(
     return torch.cat([row, *extra], dim=1) if extra else row
 
 
-def collect(rows: Sequence[Tensor], sizes: Sequence[int] | np.ndarray, needs: Collection[str] = ()) -> np.ndarray:
-    """The results of `measure` for several tensors, to `[members, tensors, sums]` in one transfer to the host."""
-    return arrange(torch.stack(list(rows), dim=1).cpu().double().numpy(), sizes, needs)
-
-
 def arrange(measured: np.ndarray, sizes: Sequence[int] | np.ndarray, needs: Collection[str]) -> np.ndarray:
-    """`collect`, for rows that are already one float64 array."""
-    sums = np.zeros_like(measured, shape=(*measured.shape[:2], len(Sums._fields)))
+    """The rows of `with_optional`, as `[members, tensors, ...]`, to `[members, tensors, sums]`."""
+    sums = np.zeros((*measured.shape[:2], len(Sums._fields)))
     sums[..., 0] = sizes
     sums[..., [*range(1, 10), *(Sums._fields.index(name) for name in _OPTIONAL if name in needs)]] = measured
     sums[..., Sums._fields.index("g_second")] = measured[..., 0]

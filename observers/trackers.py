@@ -1,8 +1,9 @@
 """Trackers: the named entries that an observation is made of."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -32,18 +33,20 @@ class Snapshot(NamedTuple):
     """`[members, actions]`: the log of each multiplier but the global rate's."""
     summaries: dict[str, np.ndarray]
     """`[members, scopes, fields]` for each kind of tensor that is tracked."""
+    roles: np.ndarray | None = None
+    """`[scopes, roles]`: the share of each scope's weights that has each role."""
 
 
 @dataclass(frozen=True)
 class Tracker:
-    """A function from a `Snapshot` to `[members, *axes]`, where an axis is "scopes", "actions" or "fields"."""
+    """A function from a `Snapshot` to `[members, *axes]`, where an axis is "scopes", "actions", "fields" or "roles"."""
 
     name: str
     function: Callable[[Snapshot], np.ndarray]
     axes: tuple[str, ...] = ()
     limit: float = LIMIT_WITH_UNITS
     needs: str | None = None
-    """The optional sum or the kind of tensor summary that it reads, or "inputs"."""
+    """The optional sum or the kind of tensor summary that it reads, "inputs" or "validation"."""
 
 
 def log_update_size(snapshot: Snapshot) -> np.ndarray:
@@ -54,6 +57,10 @@ def log_update_size(snapshot: Snapshot) -> np.ndarray:
 def log_weight_growth(snapshot: Snapshot) -> np.ndarray:
     """log |w| / |w at the start|."""
     return log_ratio(snapshot.sums.ww, snapshot.first_ww) / 2
+
+
+def role_share(snapshot: Snapshot) -> np.ndarray:
+    return np.repeat(np.asarray(snapshot.roles)[None], len(snapshot.first_ww), axis=0)
 
 
 # These three stand in for lambdas, with which an optimiser could not be pickled.
@@ -96,6 +103,7 @@ RUN = (
     "clipped-share",
     "skipped-share",
 )
+VALIDATION = ("validation-trend", "validation-fall", "validation-gap")
 # These read the model's inputs.
 REPEATS = ("log-passes", "log-planned-passes", "log-weights-per-example")
 
@@ -118,11 +126,16 @@ TRACKERS = {
         Tracker("log-update-size", log_update_size, ("scopes",), LIMIT),
         Tracker("log-weight-growth", log_weight_growth, ("scopes",), LIMIT),
         Tracker("hyperparameters", attrgetter("hyperparameters"), ("actions",), LIMIT),
+        Tracker("role-share", role_share, ("scopes", "roles"), 1),
         *map(_of_run, RUN),
+        *(_of_run(name, "validation") for name in VALIDATION),
         *(_of_run(name, "inputs") for name in REPEATS),
         *map(_summary, KINDS),
     )
 }
+
+# The axes of the trackers that can be read for each tensor.
+BY_TENSOR = (("scopes",), ("scopes", "roles"), ("actions",))
 
 DEFAULT_TRACKERS = (
     "log-noise-scale",
@@ -143,32 +156,53 @@ DEFAULT_TRACKERS = (
 )
 
 
+def _entries(tracker: Tracker, labels: Mapping[str, Sequence[str]]) -> list[str]:
+    return ["/".join((tracker.name, *path)) for path in product(*(labels[axis] for axis in tracker.axes))]
+
+
+def _read(tracker: Tracker, snapshot: Snapshot, labels: Mapping[str, Sequence[str]]) -> np.ndarray:
+    value = np.asarray(tracker.function(snapshot))
+    shape = (len(snapshot.first_ww), *(len(labels[axis]) for axis in tracker.axes))
+    if value.shape != shape:
+        axes = ", ".join(("members", *tracker.axes))
+        raise ValueError(f"Tracker {tracker.name!r} returned shape {value.shape}, not {shape} ({axes}).")
+    return value
+
+
 class Observation:
-    """Lays trackers out in one vector. An entry is named `tracker`, `tracker/scope` or `tracker/scope/field`."""
+    """Lays trackers out in one vector. An entry is named `tracker`, `tracker/scope` or `tracker/scope/field`.
 
-    def __init__(self, trackers: Sequence[Tracker], labels: dict[str, Sequence[str]]) -> None:
-        self._trackers = [(tracker, tuple(len(labels[axis]) for axis in tracker.axes)) for tracker in trackers]
-        self.names: tuple[str, ...] = ()
-        limits: list[float] = []
-        for tracker in trackers:
-            names = [tracker.name]
-            for axis in tracker.axes:
-                names = [f"{name}/{label}" for name in names for label in labels[axis]]
-            self.names += tuple(names)
-            limits += [tracker.limit] * len(names)
-        self.limits = np.array(limits, dtype=np.float32)
+    After them comes a row for each of `tensors`: `tensor/present`, then `tensor/tracker` for each of `by_tensor`.
+    """
 
-    def __call__(self, snapshot: Snapshot) -> np.ndarray:
+    def __init__(
+        self,
+        trackers: Sequence[Tracker],
+        labels: Mapping[str, Sequence[str]],
+        by_tensor: Sequence[Tracker] = (),
+        tensors: Sequence[str] = (),
+        tensor_actions: Sequence[str] = (),
+    ) -> None:
+        self._trackers, self._labels, self._by_tensor = trackers, labels, by_tensor
+        self._row_labels = {**labels, "scopes": tensors, "actions": list(tensor_actions) * len(tensors)}
+        entries = [(name, tracker.limit) for tracker in trackers for name in _entries(tracker, labels)]
+        row, own = [("present", 1.0)], {**labels, "actions": tensor_actions}
+        for tracker in by_tensor:
+            unscoped = replace(tracker, axes=tuple(axis for axis in tracker.axes if axis != "scopes"))
+            row += [(name, tracker.limit) for name in _entries(unscoped, own)]
+        self.row_names = tuple(name for name, _ in row)
+        entries += [(f"{tensor}/{name}", limit) for tensor in tensors for name, limit in row]
+        self.names = tuple(name for name, _ in entries)
+        self.limits = np.array([limit for _, limit in entries], dtype=np.float32)
+
+    def __call__(self, snapshot: Snapshot, of_tensors: Snapshot | None = None) -> np.ndarray:
         """`[members, entries]`, finite and within `limits`."""
         members = len(snapshot.first_ww)
-        columns = []
-        for tracker, shape in self._trackers:
-            value = np.asarray(tracker.function(snapshot))
-            if value.shape != (members, *shape):
-                raise ValueError(
-                    f"Tracker {tracker.name!r} returned shape {value.shape}, not {(members, *shape)} "
-                    f"({', '.join(('members', *tracker.axes))})."
-                )
-            columns.append(value.reshape(members, -1))
+        columns = [_read(tracker, snapshot, self._labels).reshape(members, -1) for tracker in self._trackers]
+        if of_tensors is not None:
+            present = role_share(of_tensors).any(2, keepdims=True)
+            parts = (_read(tracker, of_tensors, self._row_labels) for tracker in self._by_tensor)
+            rows = np.concatenate([present, *(part.reshape(*present.shape[:2], -1) for part in parts)], axis=2)
+            columns.append((rows * present).reshape(members, -1))
         values = np.concatenate(columns, axis=1)
         return np.where(np.isnan(values), 0, values).clip(-self.limits, self.limits).astype(np.float32)

@@ -1,4 +1,4 @@
-"""Attaching to a stock optimiser."""
+"""Attaching to an optimiser that the user keeps."""
 
 from collections.abc import Callable
 from typing import Any

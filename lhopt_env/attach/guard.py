@@ -1,4 +1,4 @@
-"""`Guard`: skips a stock optimiser's invalid steps."""
+"""`Guard`: skips the invalid steps of an optimiser that the user keeps."""
 
 from typing import Any, Self
 
@@ -8,13 +8,16 @@ from torch import Tensor, nn
 
 from lhopt_env.attach.attaching import bare_optimizer, before_update, parameters_of, params_of
 from lhopt_env.observers.shards import is_sharded
-from lhopt_env.optim.diagnosis import Sentry, Skip
+from lhopt_env.optim.distributed.group import TrainingGroup, find_group
+from lhopt_env.optim.distributed.wrappers import WrapperSearch
 from lhopt_env.optim.eager import never_compiled
+from lhopt_env.optim.gradients import gradient_norms
+from lhopt_env.optim.invalid.counts import InvalidSteps
+from lhopt_env.optim.invalid.guard import Skip, StepGuard
+from lhopt_env.optim.invalid.scaling import UsersScaler
 from lhopt_env.optim.params import Param, unwrap
-from lhopt_env.optim.scaling import UsersScaler
-from lhopt_env.optim.team import Team, find_team
-from lhopt_env.optim.updater import gradient_norms
 
+_ONLY = np.ones(1, dtype=bool)
 _HANDLES_SCALING = "_step_supports_amp_scaling"
 
 
@@ -47,11 +50,12 @@ class Guard:
             raise TypeError("LBFGS moves the weights between its evaluations, so one of its steps cannot be skipped.")
         if not isinstance(max_consecutive_invalid, int | np.integer) or max_consecutive_invalid < 0:
             raise ValueError(f"max_consecutive_invalid must be a whole number from 0, not {max_consecutive_invalid!r}.")
-        self.skipped_steps = self._steps = self._in_a_row = 0
+        self.skipped_steps = self._steps = 0
         self._model = unwrap(model)
-        self._sentry, self._scaler = Sentry(self._model, int(max_consecutive_invalid), debug), UsersScaler()
+        self._guard, self._scaler = StepGuard(self._model, int(max_consecutive_invalid), debug), UsersScaler()
         self._params: list[Param] = []
-        self._team: Team | None = None
+        self._counts, self._search = InvalidSteps(1, self._guard.patience), WrapperSearch(model, model.parameters())
+        self._group: TrainingGroup | None = None
         self._hook = before_update(self._optimizer, self._check)
         # Otherwise a GradScaler leaves out the step on overflow, and poisoned buffers would stay.
         self._handled_scaling = getattr(self._optimizer, _HANDLES_SCALING, False)
@@ -62,42 +66,42 @@ class Guard:
     def _check(self, loss: Any) -> None:
         optimizer, parameters = self._optimizer, parameters_of(self._optimizer)
         if len(parameters) != len(self._params):
-            self._params, self._team = params_of(self._model, parameters), find_team(parameters)
+            self._params, self._group = params_of(self._model, parameters), find_group(parameters)
+            self._search.remove()
         self._steps += 1
         gradients = [_values(parameter.grad) for parameter in parameters]
         invalid = overflow = False
         if getattr(optimizer, "found_inf", None) is not None:
             invalid, overflow = self._scaler.unscale(optimizer, gradients)
             optimizer.grad_scale = optimizer.found_inf = None
-        invalid = invalid or not np.isfinite(gradient_norms(gradients, 1)[0])
-        ranks = self._team.ranks if self._team else None
-        if self._team and (not self._team.wrappers or self._team.unsynchronised):
-            invalid = bool(self._team.ranks.sum(np.array([invalid]))[0])
-        if not invalid:
-            self._in_a_row = 0
-            self._sentry.accept()
+        invalid = invalid or not np.isfinite(gradient_norms(gradients)[0][0])
+        ranks = self._group.ranks if self._group else None
+        if self._group and (not self._group.wrappers or self._group.unsynchronised):
+            invalid = bool(self._group.ranks.sum(np.array([invalid]))[0])
+        if self._counts.check(np.array([np.nan if invalid else 0]), _ONLY)[0]:
+            self._guard.accept()
             return
         for parameter in parameters:
             parameter.grad = None
         value = loss.item() if isinstance(loss, Tensor) and loss.numel() == 1 else None
-        skip = self._sentry.reject(self._steps, self._params, gradients, value, overflow, self._in_a_row, ranks)
+        skip = self._guard.reject(self._counts, self._steps, self._params, gradients, value, overflow, ranks)
         self.skipped_steps += 1
-        self._in_a_row += not skip.overflow
-        self._sentry.announce(skip)
+        self._guard.announce(skip)
 
     @property
     def skips(self) -> list[Skip]:
         """The latest 100 skipped steps."""
-        return self._sentry.skips
+        return self._guard.skips
 
     def start_epoch(self) -> None:
         """Starts the count of invalid steps in a row again."""
-        self._in_a_row = 0
+        self._counts.start_epoch(_ONLY)
 
     def remove(self) -> None:
         """Leaves the model and the optimiser as they were before."""
         self._hook.remove()
-        self._sentry.remove()
+        self._guard.remove()
+        self._search.remove()
         setattr(self._optimizer, _HANDLES_SCALING, self._handled_scaling)
 
     def __enter__(self) -> Self:

@@ -1,4 +1,4 @@
-"""`Monitor`: the statistics that a policy sees, for a stock optimiser."""
+"""`Monitor`: the statistics that a policy sees, for an optimiser of `torch.optim`."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from lhopt_env.attach.attaching import bare_optimizer, before_update
-from lhopt_env.attach.sampling import Sampler
+from lhopt_env.attach.torch_statistics import TorchStatistics
 from lhopt_env.observers.activations import Activations
 from lhopt_env.observers.digests import digest
 from lhopt_env.optim.eager import never_compiled
@@ -47,7 +47,7 @@ class Monitor:
         if not isinstance(every, int | np.integer) or every < 1:
             raise ValueError(f"every must be a whole number of at least 1, not {every!r}.")
         scopes = [scopes] if isinstance(scopes, str) else scopes
-        self._sampler = Sampler(unwrap(model), self._optimizer, scopes, variance_threshold)
+        self._statistics = TorchStatistics(unwrap(model), self._optimizer, scopes, variance_threshold)
         self.steps, self._every, self._log_dir = 0, int(every), log_dir
         self._wait = 1
         self._updates_before = 0.0
@@ -69,18 +69,18 @@ class Monitor:
         if self._activations is not None:
             activations, self._activations = self._activations, None
             activations.remove()
-            values = self._sampler.sample(self._updates_before + self.steps - 1, activations.take())
+            values = self._statistics.sample(self._updates_before + self.steps - 1, activations.take())
             if values is None:
                 self._wait = 0
             else:
                 self._latest = values
                 self._write()
-        if self._wait <= 0 and self._sampler.keep():
+        if self._wait <= 0 and self._statistics.keep():
             if self.steps == 1 and self._optimizer.state:
                 # The run began earlier, so the momentum's bias is taken to have worn off.
                 self._updates_before = math.inf
             self._wait = self._every
-            self._activations = Activations(self._sampler.modules, digest)
+            self._activations = Activations(self._statistics.modules, digest)
             self._activations.recording = True
 
     def _write(self) -> None:

@@ -4,24 +4,24 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from lhopt_env.observers.hooks import HookOwner
 
-class BackwardPasses:
+
+class BackwardPasses(HookOwner):
     """Counts the backward passes between the first two steps. Before the first there may be a dry run."""
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
+        super().__init__()
         last = next(parameter for parameter in reversed(parameters) if parameter.requires_grad)
-        self._hook = last.register_post_accumulate_grad_hook(self._add)
-        self._count, self._stepped, self.counting = 0, False, True
+        self.hook(last.register_post_accumulate_grad_hook, self._add)
+        self._count, self._stepped = 0, False
 
     def _add(self, parameter: Tensor) -> None:
         self._count += self._stepped
 
     def at_step(self) -> int:
-        if self._stepped:
+        """The count, at the second step. At any other, zero."""
+        if self._stepped and self._handles:
             self.remove()
-        self._stepped = True
-        return self._count
-
-    def remove(self) -> None:
-        self._hook.remove()
-        self.counting = False
+        count, self._count, self._stepped = self._count, 0, True
+        return count

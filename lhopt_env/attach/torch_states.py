@@ -1,4 +1,4 @@
-"""Reads the momentum m and the last step's direction u from the state of a stock optimiser.
+"""Reads the momentum m and the last step's direction u from the state of an optimiser of `torch.optim`.
 
 Each reader is given the parameter's group and state, its gradient at the last step, its weights, and the number of
 updates so far where the monitor has seen them all.

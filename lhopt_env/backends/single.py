@@ -8,12 +8,11 @@ import torch
 from lhopt_env.backends.c.compiler import PLAIN
 from lhopt_env.observers.inputs import Inputs
 from lhopt_env.optim.core import InnerOptimizer
-from lhopt_env.optim.diagnosis import Sentry
-from lhopt_env.optim.params import model_params
-from lhopt_env.optim.scaling import OwnScaler
+from lhopt_env.optim.invalid.guard import StepGuard
+from lhopt_env.optim.invalid.scaling import OwnScaler
+from lhopt_env.optim.master_weights import MasterWeights
+from lhopt_env.optim.params import Gradients, model_params
 from lhopt_env.optim.settings import OptimSettings
-from lhopt_env.optim.updater import Gradients
-from lhopt_env.optim.weights import Weights
 from lhopt_env.tasks.job import Job
 from lhopt_env.tasks.task import Task
 
@@ -26,8 +25,8 @@ class Single:
         self.model, self.randomness = self._job.model, self._job.randomness
         self.params = model_params(self.model)
         self._parameters = list(self.model.parameters())
-        self._weights = Weights(self._parameters, self.params)
-        self._sentry = Sentry(self.model, settings.max_consecutive_invalid, settings.debug)
+        self._weights = MasterWeights(self._parameters, self.params)
+        self._guard = StepGuard(self.model, settings.max_consecutive_invalid, settings.debug)
         in_float16 = torch.float16 in {task.autocast, *(parameter.dtype for parameter in self._parameters)}
         self._scaler = OwnScaler() if in_float16 else None
 
@@ -38,14 +37,14 @@ class Single:
     @property
     def diagnosis(self) -> str:
         """Of the latest skipped step."""
-        return str(self._sentry.skips[-1]) if self._sentry.skips else ""
+        return str(self._guard.skips[-1]) if self._guard.skips else ""
 
     def gradients(self, active: np.ndarray) -> tuple[Gradients, np.ndarray]:
         for parameter in self._parameters:
             parameter.grad = None
         batch = self._job.next_batch()
-        if self._sentry.debugger is not None:
-            self._sentry.debugger.see_batch(batch)
+        if self._guard.debugger is not None:
+            self._guard.debugger.see_batch(batch)
         loss = self._job.loss(batch)
         (loss if self._scaler is None else loss.float() * self._scaler.scale).backward()
         gradients = self._weights.gradients()
@@ -60,9 +59,10 @@ class Single:
         self._weights.write()
         overflow = self._scaler is not None and self._scaler.update(bool(valid[0]), losses[0])
         if valid[0]:
-            self._sentry.accept()
+            self._guard.accept()
         else:
-            self._sentry.reject_step(optimizer, gradients, losses, overflow)
+            step = int(optimizer.clock.state.steps[0])
+            self._guard.reject(optimizer.invalid, step, self.params, gradients, losses[0], overflow)
 
     def validate(self) -> np.ndarray:
         return np.array([self._job.validate()])

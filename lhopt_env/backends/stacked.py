@@ -25,9 +25,8 @@ from lhopt_env.backends.validation import StackValidation
 from lhopt_env.backends.vmap import vectorise
 from lhopt_env.devices import upload
 from lhopt_env.observers.inputs import Inputs
-from lhopt_env.optim.params import model_params
+from lhopt_env.optim.params import Gradients, model_params
 from lhopt_env.optim.settings import OptimSettings
-from lhopt_env.optim.updater import Gradients
 from lhopt_env.policy.actions import parse_action
 from lhopt_env.tasks.feeds import Unstacked, make_feed, signature
 from lhopt_env.tasks.job import build_model, compute_loss

@@ -6,16 +6,15 @@ import numpy as np
 from gymnasium import spaces
 
 from lhopt_env.env.settings import EnvSettings
-from lhopt_env.policy.actions import parse_action
 from lhopt_env.policy.settings import observation_layout
 
 
 class Spaces:
     def __init__(self, settings: EnvSettings) -> None:
         layout = observation_layout(settings)
-        self.observation_names, self.action_names = list(layout.names), list(settings.actions)
+        self.observation_names, self.action_names = list(layout.names), settings.action_names
         self.observation = spaces.Box(-layout.limits, layout.limits, dtype=np.float32)
-        self.log_factors = [np.array(parse_action(name).log_factors) for name in settings.actions]
+        self.log_factors = [np.array(action.log_factors) for action in settings.all_actions]
         self._largest = np.array([factors[-1] for factors in self.log_factors])
         self._choices = np.array([len(factors) for factors in self.log_factors])
         self._discrete = settings.action_type == "discrete"

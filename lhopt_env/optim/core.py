@@ -1,38 +1,39 @@
 """The inner optimiser. The environment, the population and `LHOpt` are all this one class."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from itertools import count, takewhile
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lhopt_env.backends.c.compiler import PLAIN, Compiler
-from lhopt_env.observers.activations import Activations
-from lhopt_env.optim.clock import RATE_PAST_BUDGET, Clock, trapezoid
-from lhopt_env.optim.dropout import Dropouts
-from lhopt_env.optim.hyperparameters import Hyperparameters
-from lhopt_env.optim.inspection import inspect
-from lhopt_env.optim.ledger import Ledger, every, resident, some
-from lhopt_env.optim.lift import lift_moves
-from lhopt_env.optim.params import Param
-from lhopt_env.optim.repeats import Repeats
-from lhopt_env.optim.resident import possibly
+from lhopt_env.devices import without_autocast
+from lhopt_env.observers.ranks import Ranks
+from lhopt_env.observers.shards import Shards
+from lhopt_env.observers.state import State
+from lhopt_env.observers.trends import Trends
+from lhopt_env.optim.control.clock import Clock
+from lhopt_env.optim.control.hyperparameters import Hyperparameters
+from lhopt_env.optim.gradients import Accumulator, Clipper, gradient_norms, sharded_norms, zero_rows
+from lhopt_env.optim.heuristics.base import Evidence, Heuristic
+from lhopt_env.optim.invalid.counts import InvalidSteps
+from lhopt_env.optim.params import USUAL_RMS, Gradients, Param, squared_norms, telling_sizes, trainable_size, typical
+from lhopt_env.optim.rules.base import PLAIN, Kernels
 from lhopt_env.optim.settings import OptimSettings
-from lhopt_env.optim.trends import Trends
-from lhopt_env.optim.updater import Gradients, Updater, zero_rows
-from lhopt_env.optim.watcher import Watcher
-from lhopt_env.policy.settings import as_tracker
+from lhopt_env.optim.statistics import Statistics
+from lhopt_env.optim.torch_updater import TorchUpdater
+from lhopt_env.optim.updater import Updater
+
+# Quicker than `any`, which a small model's step asks a dozen times.
+_some: Callable[[np.ndarray], Any] = np.count_nonzero
 
 
 class InnerOptimizer:
     """Optimises `members` runs at once. Each has its own hyperparameters, clock, accumulation and skipping.
 
-    Arguments named `rows` or `active` are `[members]` booleans. The cycle is `start`, then `step` until `window_over`,
-    `observe`, `decide`, and so on until `finished`.
+    Arguments named `rows` or `active` are `[members]` booleans. The cycle is `start`, then `step` until the clock's
+    window is over, `observe`, `decide`, and so on until the clock has finished.
     """
 
     def __init__(
@@ -42,242 +43,196 @@ class InnerOptimizer:
         budget: int,
         settings: OptimSettings,
         model: nn.Module | None = None,
-        compiler: Compiler = PLAIN,
+        heuristics: Sequence[Heuristic] = (),
+        kernels: Kernels = PLAIN,
     ) -> None:
-        self.params, self.members, self.settings = params, members, settings
-        self.clock = Clock(budget, settings.decisions, settings.update_cost)
-        self.hyper = Hyperparameters(params, members, budget, settings)
-        self.dropouts = Dropouts(model, self.hyper.actions)
-        self.updater = Updater(params, members, settings, self.hyper, compiler)
-        self.watcher = Watcher(params, members, settings, self.updater)
-        self.trends = Trends(members)
-        counts_passes = any(as_tracker(observer).needs == "inputs" for observer in settings.observers)
-        self.repeats = Repeats(members) if counts_passes else None
-        """Whoever makes the forward pass shows it each step's examples."""
-        self.book = Ledger(members, steps=(), updates=(), skipped=(), in_a_row=(), pardoned=(), window=(), structure=())
-        self.patience = 0 if settings.debug else settings.max_consecutive_invalid
+        self.params, self.members, self.heuristics = params, members, {each.name: each for each in heuristics}
+        shards = [param.shard for param in params]
+        self._shards = Shards(shards, Ranks(None, params[0].weight.device)) if any(shards) else None
+        self.given_settings = settings
+        self.updater: Updater
+        if isinstance(settings.rule, str):
+            self.updater = Updater(params, members, settings, kernels)
+        else:
+            self.updater = outside = TorchUpdater(params, settings)
+            settings = outside.settings
+        self.settings = settings
+        self.clock = Clock(members, budget, settings)
+        self.invalid = InvalidSteps(members, 0 if settings.debug else settings.max_consecutive_invalid)
+        self.accumulator, self.clipper = Accumulator(params, members), Clipper(members, settings.clipping, self._shards)
+        self.hyper = Hyperparameters(params, members, settings, model, heuristics)
+        self.statistics, self.trends = Statistics(params, members, settings, model, self._shards), Trends(members)
         self._ones = np.ones(members)
-        self._activations = None
-        if "activations" in self.watcher.kinds:
-            if model is None:
-                raise ValueError("The tracker 'activations' needs the model itself, not only its parameters.")
-            owners = {param.names[0].rpartition(".")[0] for param in params if param.names}
-            self._activations = Activations({path: model.get_submodule(path) for path in owners})
-        self._read_clock()
 
-    @property
-    def _books(self) -> dict[str, Ledger]:
-        names = ("trends", "hyper", "updater", "watcher", "repeats")
-        return {"core": self.book} | {name: part.book for name in names if (part := getattr(self, name))}
-
-    def start(self, rows: np.ndarray) -> None:
-        """Begins a run from the present weights."""
-        for book in self._books.values():
-            book.clear(rows)
-        for param in self.params:
-            for buffer in param.state.values():
-                buffer[... if rows.all() else torch.from_numpy(rows)] = 0
-        found = inspect(self.params, self.members, self.clock.budget)
-        self.book.structure[rows] = found.structure[rows]
-        self.watcher.book.first_ww[rows] = found.ww[rows]
-        self.hyper.start(rows, found)
-        self._read_clock()
-
-    def adopt(self, added: int) -> None:
-        """Gives starting values to the last `added` params, which joined a run under way."""
-        found = inspect(self.params, self.members, self.clock.budget)
-        self.watcher.book.first_ww[:, -added:] = found.ww[:, -added:]
-        self.hyper.start(self._ones > 0, found, slice(-added, None))
-
-    def _read_clock(self) -> None:
-        window = self.book.window.astype(int)
-        self._window_end, self._spacing = self.clock.ends[window], self.clock.spacing[window]
-        self._opened = self.book.steps - self.trends.steps
-        self._arm()
-
-    def _arm(self) -> None:
-        if self._activations is not None:
-            self._activations.recording = bool(((self.trends.steps + 1) % self._spacing == 0).any())
-
-    @property
-    def position(self) -> np.ndarray:
-        """How much of the budget is used up."""
-        cost = self.settings.update_cost
-        return self.book.steps + cost * self.book.updates if cost else self.book.steps.copy()
-
-    @property
-    def progress(self) -> np.ndarray:
-        return np.minimum(self.position / self.clock.budget, 1)
-
-    @property
-    def window_over(self) -> np.ndarray:
-        return self.position >= self._window_end
-
-    @property
-    def finished(self) -> np.ndarray:
-        return self.position >= self.clock.budget
-
-    @property
-    def out_of_patience(self) -> np.ndarray:
-        return self.book.in_a_row > self.patience
-
-    def start_epoch(self, rows: np.ndarray) -> None:
-        np.copyto(self.book.in_a_row, 0, where=rows)
-
-    def pardon(self, rows: np.ndarray) -> None:
-        """The invalid step just taken was no fault of the run, as when a float16 loss scale is still too high."""
-        self.book.in_a_row -= rows
-        self.book.pardoned += rows
-        self.trends.pardon(rows)
-
-    @property
-    def blind(self) -> np.ndarray:
-        """Where pardoned steps have so far left no sample to decide on. Moves are dropped there."""
-        return (self.book.pardoned > 0) & ~self.watcher.book.sums.any((1, 2))
-
-    def reads_next_gradient(self) -> bool:
-        """Whether the next step of a single member needs its gradient for more than adding it to the accumulator."""
-        watched = (self.trends.steps + 1) % self._spacing
-        last = self.position + 1 + self.settings.update_cost >= self.clock.budget
-        direct = (self.updater.book.pending == 0) & ((self.hyper.accumulation <= 1) | last)
-        return bool(((watched == 0) | (watched == self._spacing - 1) | direct)[0])
-
-    def schedule(self, position: np.ndarray) -> np.ndarray:
-        """The base shape's factor on the rate."""
-        settings = self.settings
-        if settings.shape == "constant":
-            return self._ones
-        return trapezoid(position, self.clock.budget, settings.warmup, settings.decay)
-
-    @torch.no_grad()
     def step(
         self, gradients: Gradients, losses: np.ndarray | None, active: np.ndarray, norms: np.ndarray | None = None
     ) -> np.ndarray:
-        """Takes one micro-batch's gradients, one per param, which it may overwrite. Returns where they were valid.
+        """Takes one micro-batch's gradients, one per parameter, which it may overwrite. Returns where they were valid.
 
-        A caller that knows better than this rank's gradients gives their `norms`: NaN makes the step invalid.
+        A caller that has their `norms` already, or knows better than this rank, gives them. NaN makes a step invalid.
         """
-        book, updater, watcher = self.book, self.updater, self.watcher
-        past_budget = self.finished
-        norms = updater.norms(gradients) if norms is None else norms
-        valid = active & np.isfinite(norms)
-        book.steps += possibly(active)
-        if every(valid):
-            book.in_a_row[:] = 0
-        else:
-            invalid = active & ~valid
-            book.skipped += invalid
-            book.in_a_row = (book.in_a_row + invalid) * ~valid
-            norms = np.where(valid, norms, 0)
-            if some(valid):
-                zero_rows(gradients, ~valid)
-        self.trends.add_step(active, valid, norms, losses)
-
-        phase = (book.steps - self._opened) % self._spacing
-        outputs: dict[str, Tensor] = self._activations.take() if self._activations is not None else {}
-        sampled = valid & (phase == 0) & (watcher.book.paired > 0)
-        if some(sampled):
-            watcher.sample(gradients, sampled, norms, outputs)
-        np.copyto(watcher.book.paired, 0, where=active)
-        kept = valid & (phase == self._spacing - 1)
-        if some(kept):
-            watcher.keep(gradients, kept, norms)
-        self._arm()
-
-        position = self.position
-        # A short last accumulation is still applied.
-        last = (position + self.settings.update_cost >= self.clock.budget) & ~past_budget
-        pending = updater.book.pending + valid
-        due = (valid & (pending >= self.hyper.accumulation)) | (active & last & (pending > 0))
-        direct = not (some(updater.book.pending) or some(valid & ~due & (self.hyper.accumulation > 1)))
-        if not direct and some(valid):
-            updater.accumulate(gradients, valid)
-        if some(due):
-            schedule = self.schedule(position)
-            if self.settings.shape != "constant" and some(past_budget):
-                schedule = np.where(past_budget, RATE_PAST_BUDGET, schedule)
-            if direct:
-                clipped = updater.apply(gradients, norms, due, schedule, book.steps, self._ones)
-            else:
-                clipped = updater.apply_accumulated(due, schedule, book.steps)
-            book.updates += due
-            self.trends.add_update(due, clipped)
+        clock, accumulator, values = self.clock, self.accumulator, self.hyper.values
+        with torch.no_grad(), without_autocast(self.params[0].weight.device):
+            clock.count_step(active)
+            gradients, norms, valid = self._check(gradients, active, norms)
+            # The statistics set a gradient against the state from before it.
+            self._sample(gradients, norms, losses, active, valid)
+            due, accumulating = self._due(active, valid)
+            if accumulating and _some(valid):
+                accumulator.add(gradients, valid)
+            if _some(due):
+                scale = self._ones
+                if accumulating:
+                    sums, scale = accumulator.sums()
+                    gradients = self.updater.admit(sums)
+                    norms = scale * self.norms(gradients)[0]
+                gradients, scale = self.clipper.clip(gradients, scale, norms, due, values["grad-norm-clip"])
+                rates = self.hyper.applied_rates * clock.schedule()[:, None]
+                self.updater.update(gradients, scale, due, rates, values, self.clipper.running_norm, clock.state.steps)
+                clock.count_update(due)
+                if accumulating:
+                    accumulator.clear(due)
         return valid
 
-    def sure_steps(self, rows: np.ndarray) -> Iterator[np.ndarray]:
-        """For each step from here, those of `rows` whose window cannot be over. An invalid step only delays its end."""
-        steps, updates, size = self.book.steps.copy(), self.book.updates.copy(), self.hyper.accumulation
-        pending = np.minimum(self.updater.book.pending, size - 1)
+    def norms(self, gradients: Gradients, also: Sequence[Tensor] = ()) -> tuple[np.ndarray, list[np.ndarray]]:
+        """`gradient_norms`, over all ranks where the parameters are sharded."""
+        if self._shards is not None:
+            return sharded_norms(gradients, self._shards, also)
+        return gradient_norms(gradients, self.members, self.updater.kernels, also)
 
-        def open_after(taken: int) -> np.ndarray:
-            position = steps + taken + self.settings.update_cost * (updates + (pending + taken) // size)
-            return rows & (position < self._window_end)
+    def _check(
+        self, gradients: Gradients, active: np.ndarray, norms: np.ndarray | None
+    ) -> tuple[Gradients, np.ndarray, np.ndarray]:
+        """The gradients and their norms, both zero for an invalid member; and who is valid."""
+        norms = self.norms(gradients)[0] if norms is None else norms
+        valid = self.invalid.check(norms, active)
+        if (count := _some(valid)) < self.members:
+            norms = np.where(valid, norms, 0)
+            if count:
+                zero_rows(gradients, ~valid)
+        return self.updater.admit(gradients) if count else gradients, norms, valid
 
-        return takewhile(some, map(open_after, count()))
+    def _sample(
+        self, gradients: Gradients, norms: np.ndarray, losses: np.ndarray | None, active: np.ndarray, valid: np.ndarray
+    ) -> None:
+        statistics, clock, updater = self.statistics, self.clock, self.updater
+        self.trends.add_step(valid, norms, losses)
+        wait = clock.steps_to_sample()
+        if _some(statistics.state.paired):
+            if _some(sampled := valid & (wait == 0) & (statistics.state.paired > 0)):
+                values, usual = self.hyper.values, self.clipper.running_norm
+                updater.set_coefficients(values, usual, values["lr"], True, values["lr"])
+                statistics.sample(updater, gradients, sampled, norms, usual * (self.clipper.state.correction > 0))
+            statistics.unpair(active)
+        if _some(kept := valid & (clock.steps_to_sample(1) == 0)):
+            statistics.keep(updater.buckets, gradients, kept, norms)
+        self._record_activations()
 
-    @contextmanager
-    def on_device(self, *more: tuple[Ledger, str]) -> Iterator[None]:
-        """Inside, the books that depend on gradients are on the weights' device, and `step` reads nothing from it.
+    def _record_activations(self) -> None:
+        if self.statistics.activations is not None:
+            self.statistics.record_activations(bool((self.clock.steps_to_sample(1) == 0).any()))
 
-        `active` may be there too. The host counts a step wherever one is possible, and is corrected on leaving.
-        """
-        changing = (
-            (self.book, ("updates", "skipped", "in_a_row")),
-            (self.trends.book, ("window",)),
-            (self.updater.book, ("pending", "log_norm", "norm_weight", "count", "correction", "correction_two")),
-            (self.watcher.book, ("paired", "previous_norm", "sums")),
-        )
-        entries = [(book, name) for book, names in changing for name in names]
-        with resident([*entries, *more], self.params[0].weight.device):
-            yield
-        self.book.steps = self._opened + self.trends.steps
+    def _due(self, active: np.ndarray, valid: np.ndarray) -> tuple[np.ndarray, bool]:
+        """Who updates at this step, and whether the gradients go through the accumulator."""
+        pending, size = self.accumulator.state.pending, self.hyper.accumulation
+        if not (_some(pending) or _some(size > 1)):
+            return valid, False
+        # A short last accumulation is still applied.
+        due = (valid & (pending + 1 >= size)) | (active & self.clock.is_last() & (pending + valid > 0))
+        return due, bool(_some(pending) or _some(valid & ~due))
+
+    def reads_next_gradient(self) -> bool:
+        """Whether the next step of a single member needs its gradient for more than adding it to the accumulator."""
+        direct = (self.accumulator.state.pending == 0) & ((self.hyper.accumulation <= 1) | self.clock.is_last(1))
+        return bool(((self.clock.steps_to_sample(1) <= 1) | direct)[0])
 
     def observe(self) -> np.ndarray:
         """`[members, entries]`."""
-        weights = max(1, sum(param.size for param in self.params if param.trainable))
-        constants = {
-            "log-steps": math.log(self.clock.budget),
-            "log-parameters": math.log(weights),
-            "log-update-cost": math.log1p(self.settings.update_cost),
+        clock = self.clock
+        run = self.trends.readings() | {
+            "progress": clock.progress,
+            "log-steps": math.log(clock.budget) * self._ones,
+            "log-parameters": math.log(trainable_size(self.params)) * self._ones,
+            "log-update-cost": math.log1p(self.settings.update_cost) * self._ones,
+            "clipped-share": self.clipper.clipped_share,
+            "skipped-share": self.invalid.state.in_window / np.maximum(clock.state.window_steps, 1),
         }
-        run = {name: value * self._ones for name, value in constants.items()} | self.trends.trackers()
-        run |= {"progress": self.progress, "log-structure": np.log(self.book.structure)}
-        if self.repeats is not None:
-            run |= self.repeats.trackers(self.book.steps, self.progress, weights)
-        return self.watcher.observe(self.hyper, run)
+        for heuristic in self.heuristics.values():
+            run |= heuristic.readings(clock)
+        return self.statistics.observe(self.hyper, run)
+
+    @property
+    def blind(self) -> np.ndarray:
+        """Where excused steps have so far left no sample to decide on. Moves are dropped there."""
+        return (self.invalid.state.excused > 0) & ~self.statistics.sampler.sampled.any(1)
 
     def decide(self, moves: np.ndarray, rows: np.ndarray) -> None:
         """Applies `[members, actions]` log-factors to `rows`, and opens their next window."""
-        book = self.book
-        book.window = np.minimum(book.window + rows, self.clock.decisions)
-        if self.settings.damp_dominant:
-            self.hyper.damp(self.watcher.sensitivity(), rows)
-        if some(pretrained := rows & self.hyper.book.ceilings.any(1)):
-            self._lift(pretrained)
-        self.hyper.move(moves * (rows & ~self.blind)[:, None], self.clock.share[book.window.astype(int)])
-        self.watcher.next_window(rows)
-        self.trends.next_window(rows)
-        if self.members == 1:
-            self.dropouts.apply(self.hyper.book.log)
-        self._read_clock()
+        moves = moves * (rows & ~self.blind)[:, None]
+        for heuristic in self.heuristics.values():
+            heuristic.decide(Evidence(rows, self.statistics.sampler.state.sums, self.clock))
+        for part in (self.clock, self.statistics, self.trends, self.clipper, self.invalid):
+            part.next_window(rows)
+        self.hyper.move(moves, self.clock.share)
+        self._record_activations()
 
-    def _lift(self, rows: np.ndarray) -> None:
-        repeated = np.zeros_like(rows) if self.repeats is None else self.repeats.book.rate > 0
-        moves = lift_moves(self.watcher.alignment(), repeated, self.schedule(self.position), self.trends.steps)
-        self.hyper.lift(moves * rows, self.watcher.sampled)
+    def report_validation(self, losses: np.ndarray, rows: np.ndarray) -> None:
+        """Shows the trackers `[members]` validation losses. Call it before `observe`."""
+        self.trends.add_validation(losses, rows)
 
-    def hyperparameters(self) -> dict[str, np.ndarray]:
-        """`[members]` for each action name."""
-        return self.hyper.report(self.dropouts.report(self.hyper.book.log))
+    @property
+    def states(self) -> dict[str, State]:
+        """All state but the parameters' tensors, by the key that it is saved under."""
+        statistics = self.statistics
+        parts: dict[str, Any] = {
+            "clock": self.clock,
+            "invalid": self.invalid,
+            "accumulator": self.accumulator,
+            "clipper": self.clipper,
+            "updater": self.updater,
+            "hyperparameters": self.hyper,
+            "pairs": statistics,
+            "sampler": statistics.sampler,
+            "summaries": statistics.summaries,
+        }
+        return {name: part.state for name, part in (parts | self.trends.series | self.heuristics).items()}
 
-    def save(self) -> dict[str, Any]:
-        """All but the params' tensors, as plain lists."""
-        return {name: book.save() for name, book in self._books.items()} | {"dropout": self.dropouts.starts.tolist()}
-
-    def load(self, saved: dict[str, Any]) -> None:
-        for name, book in self._books.items():
-            book.load(saved.get(name, {}))
-        self.dropouts.starts = np.array(saved["dropout"])
-        self.dropouts.apply(self.hyper.book.log)
+    def refresh(self) -> None:
+        """Works out what follows from `states`, after they were set from outside, and sets what lives in the model."""
+        self.clock.refresh()
         self.hyper.refresh()
-        self._read_clock()
+        self._record_activations()
+
+    def start(self, rows: np.ndarray) -> None:
+        """Begins a run from the present weights."""
+        for state in self.states.values():
+            state.clear(rows)
+        for param in self.params:
+            for tensor in param.state.values():
+                tensor.zero_() if rows.all() else zero_rows([tensor], rows)
+        self._start_parameters(rows[:, None] & np.ones(len(self.params), dtype=bool))
+
+    def continue_from(self, earlier: "InnerOptimizer") -> None:
+        """Takes over a run whose parameters are the first of ours, and starts the others."""
+        for name, state in self.states.items():
+            state.continue_from(earlier.states[name])
+        self.hyper.dropouts.restart_from(earlier.hyper.dropouts.starts)
+        self.updater.continue_from(earlier.updater)
+        self._start_parameters((self._ones > 0)[:, None] & (np.arange(len(self.params)) >= len(earlier.params)))
+
+    def _start_parameters(self, where: np.ndarray) -> None:
+        with torch.no_grad(), without_autocast(self.params[0].weight.device):
+            ww = squared_norms(self.params, self.members)
+            rms = np.sqrt(ww / [max(1, param.size) for param in self.params])
+            self.statistics.sampler.start(ww, where)
+            self.hyper.start(where, rms, typical(rms, telling_sizes(self.params, rms), USUAL_RMS))
+        self.refresh()
+
+    def copy_member(self, source: int, target: int) -> None:
+        """Gives a member of a stack the optimiser's state of another. The weights are their owner's to copy."""
+        for state in self.states.values():
+            state.copy_member(source, target)
+        for param in self.params:
+            for tensor in param.state.values():
+                tensor[target] = tensor[source]
+        self.refresh()

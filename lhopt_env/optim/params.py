@@ -1,9 +1,10 @@
-"""The optimiser's view of a model: one param per parameter, each with a role."""
+"""The optimiser's view of a model: its parameters, each with a role."""
 
 import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -11,8 +12,14 @@ from torch import Tensor, nn
 
 from lhopt_env.names import unknown
 from lhopt_env.observers.shards import Shard, is_sharded
-from lhopt_env.policy.settings import ROLES
+from lhopt_env.policy.settings import ROLES, TENSOR_SCOPE
 
+Gradients = Sequence[Tensor | None]
+"""One for each parameter."""
+# Stands for the size of weights that all start at zero.
+USUAL_RMS = 0.1
+# A convolution's kernel is shorter than this, and an expert's matrix is not.
+SMALLEST_EXPERT = 16
 _HEAD = re.compile(r"(module\.)*\w*(heads?|classifier)(\.\w+)?\.weight")
 
 
@@ -34,16 +41,39 @@ class Param:
     trainable: bool = True
     state: dict[str, Tensor] = field(default_factory=dict)
     shard: Shard | None = None
+    matrices: int = 1
+    """More than one for a stack of matrices, such as `[experts, in, out]`."""
+    sparse: bool = False
+    """Whether only the rows that have a gradient are updated."""
+    stride: int = 1
+    """The statistics read every so many of its weights."""
 
-    @property
+    @cached_property
     def size(self) -> int:
         return math.prod(self.shape)
 
     @property
     def matrix(self) -> tuple[int, int]:
         """Rows and columns, with a convolution kernel flattened per output channel."""
-        rows = next((length for length in self.shape if length > 1), 1)
-        return rows, self.size // rows
+        rows = next((length for length in self.shape[self.matrices > 1 :] if length > 1), 1)
+        return rows, self.size // rows // self.matrices
+
+    @property
+    def is_float(self) -> bool:
+        """A quantised parameter is not, and is left alone."""
+        return _is_float(self.weight)
+
+    @property
+    def module(self) -> str:
+        return self.names[0].rpartition(".")[0]
+
+    def whole(self) -> Tensor:
+        """The weights of all shards. Every rank must call."""
+        return self.weight if self.shard is None else self.shard.whole(self.weight)
+
+
+def _is_float(tensor: Tensor) -> bool:
+    return (tensor.is_floating_point() or tensor.is_complex()) and tensor.element_size() > 1
 
 
 def _as_real(parameter: Tensor) -> Tensor:
@@ -56,22 +86,28 @@ def own_values(parameter: Tensor, shard: Shard | None) -> Tensor:
     return _as_real(parameter) if shard is None else shard.own(_as_real(parameter))
 
 
-def make_param(parameter: Tensor, role: str, names: tuple[str, ...]) -> Param:
+def make_param(parameter: Tensor, role: str, names: tuple[str, ...], module: nn.Module | None = None) -> Param:
     real = _as_real(parameter)
     shard = Shard(real) if is_sharded(real) else None
-    return Param(
+    param = Param(
         own_values(parameter, shard), tuple(real.shape), role, names, trainable=parameter.requires_grad, shard=shard
     )
+    is_kernel = hasattr(module, "kernel_size")
+    if real.ndim == 3 and role != "vector" and not is_kernel and len(real) and min(real.shape[1:]) >= SMALLEST_EXPERT:
+        param.matrices = len(real)
+    return param
 
 
 def real_gradient(parameter: Tensor) -> Tensor | None:
-    """The parameter's gradient as a dense, real tensor, if it has one."""
+    """The parameter's gradient as a real tensor, if it has one. A sparse one has each index once."""
     gradient = parameter.grad
     if gradient is None or gradient.numel() == 0:
         return None
+    if gradient.is_complex():
+        return torch.view_as_real(gradient.to_dense().resolve_conj())
     if gradient.is_sparse:
-        gradient = gradient.to_dense()
-    return torch.view_as_real(gradient.resolve_conj()) if gradient.is_complex() else gradient
+        return gradient.coalesce()
+    return gradient
 
 
 def _is_matrix(parameter: Tensor) -> bool:
@@ -82,10 +118,14 @@ def model_params(model: nn.Module) -> list[Param]:
     """The model's parameters in the order of `model.parameters()`. A tied embedding and head count as an embedding."""
     names: dict[Tensor, list[str]] = {}
     tables: set[Tensor] = set()
+    owners: dict[Tensor, nn.Module] = {}
     last = named = None
     for path, module in model.named_modules(remove_duplicate=False):
         for name, parameter in module.named_parameters(recurse=False):
             names.setdefault(parameter, []).append(f"{path}.{name}" if path else name)
+            owners.setdefault(parameter, module)
+            if not _is_float(parameter):
+                continue
             if isinstance(module, nn.Embedding | nn.EmbeddingBag) or "emb" in name:
                 tables.add(parameter)
             elif parameter.ndim > 1:
@@ -97,7 +137,7 @@ def model_params(model: nn.Module) -> list[Param]:
     wrapper = tops.pop() if len(tops) == 1 else ""
     params = []
     for parameter, paths in names.items():
-        if parameter.ndim < 2:
+        if parameter.ndim < 2 or not _is_float(parameter):
             role = "vector"
         elif parameter in tables:
             role = "embedding"
@@ -105,12 +145,14 @@ def model_params(model: nn.Module) -> list[Param]:
             role = "head"
         else:
             role = "hidden" if _is_matrix(parameter) else "vector"
-        params.append(make_param(parameter, role, tuple(paths)))
+        params.append(make_param(parameter, role, tuple(paths), owners[parameter]))
     return params
 
 
 def guess_role(parameter: Tensor, last: bool) -> str:
     """The role of a parameter whose module is not known. `last` says that no matrix follows it."""
+    if not _is_float(parameter):
+        return "vector"
     if parameter.ndim > 1 and last:
         return "head"
     if not _is_matrix(parameter):
@@ -145,6 +187,9 @@ def membership(params: Sequence[Param], scope: str | None) -> np.ndarray:
     """`[params]`: which params lie in a scope. A role may be empty; a module must exist."""
     if scope in (None, "all"):
         return np.ones(len(params), dtype=bool)
+    if row := TENSOR_SCOPE.fullmatch(str(scope)):
+        learning = np.array([param.trainable and param.size > 0 for param in params])
+        return learning & (learning.cumsum() == int(row[1]) + 1)
     if scope in ROLES:
         return np.array([param.role == scope for param in params], dtype=bool)
     inside = np.array([any(in_module(name, str(scope)) for name in param.names) for param in params], dtype=bool)
@@ -153,3 +198,32 @@ def membership(params: Sequence[Param], scope: str | None) -> np.ndarray:
         modules = {".".join(path[:depth]) for path in paths for depth in range(1, len(path))}
         raise unknown("scope", scope, {"all", *ROLES, *modules})
     return inside
+
+
+def trainable_size(params: Sequence[Param]) -> int:
+    return max(1, sum(param.size for param in params if param.trainable))
+
+
+def squared_norms(params: Sequence[Param], members: int) -> np.ndarray:
+    """`[members, params]`, and zero where that is not finite."""
+    squares = np.zeros((members, len(params)))
+    for index, param in enumerate(params):
+        if param.size and param.is_float:
+            weights = param.whole().detach().reshape(members, -1)
+            precise = torch.promote_types(weights.dtype, torch.float32)
+            squares[:, index] = torch.linalg.vector_norm(weights, dim=1, dtype=precise).cpu().double().numpy() ** 2
+    return np.nan_to_num(squares, nan=0, posinf=0)
+
+
+def typical(values: np.ndarray, sizes: np.ndarray, otherwise: float) -> np.ndarray:
+    """The geometric mean of the positive entries of `[members, params]`, weighted by `[params]`."""
+    counts = sizes * (values > 0)
+    logs = (counts * np.log(np.where(values > 0, values, 1))).sum(1) / np.maximum(counts.sum(1), 1)
+    return np.where(counts.any(1), np.exp(logs), otherwise)
+
+
+def telling_sizes(params: Sequence[Param], rms: np.ndarray) -> np.ndarray:
+    """`[params]`: the sizes of those whose RMS tells the model's unit, and zero for the others."""
+    roles = (membership(params, role) for role in ("hidden", "head"))
+    telling = next((inside for inside in roles if rms[:, inside].any()), membership(params, None))
+    return telling * np.array([param.size for param in params], dtype=float)

@@ -1,10 +1,9 @@
 """The settings of the inner optimiser, shared by the environment, the population and `LHOpt`."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import Field
 
-from lhopt_env.observers.trackers import DEFAULT_TRACKERS
 from lhopt_env.policy.settings import PolicySettings
 
 MOST_ACCUMULATION = 64
@@ -13,8 +12,6 @@ MOST_ACCUMULATION = 64
 class OptimSettings(PolicySettings):
     """A policy's settings, and those that belong to the run."""
 
-    observers: tuple[Any, ...] = Field(DEFAULT_TRACKERS, min_length=1)
-    """Names of trackers, `Tracker`s, or functions from a `Snapshot` to `[members]`."""
     lr: float | None = Field(None, gt=0)
     """The starting rate. By default a hundredth of the starting RMS of the hidden weights."""
     weight_decay: float | None = Field(None, ge=0)

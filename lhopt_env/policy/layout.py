@@ -14,14 +14,15 @@ class Layout:
     """
 
     def __init__(self, settings: PolicySettings) -> None:
-        self.observers = list(observation_layout(settings).names)
+        observation = observation_layout(settings.model_copy(update={"tensors": None}))
+        self.observers = list(observation.names)
         self.actions = [name_of(action) for action in settings.actions]
         self.factors = [np.array(parse_action(action).log_factors) for action in settings.actions]
-        self.tensor_observers = [name_of(each) for each in getattr(settings, "tensor_observers", ())]
-        self.tensor_actions = [name_of(each) for each in getattr(settings, "tensor_actions", ())]
-        self.tensor_factors = [np.array(parse_action(each).log_factors) for each in self.tensor_actions]
+        self.tensor_observers = list(observation.row_names[1:])
+        self.tensor_actions = list(settings.tensor_actions)
+        self.tensor_factors = [np.array(parse_action(f"{each}-tensor-0").log_factors) for each in self.tensor_actions]
         self.row_width = 1 + len(self.tensor_observers) if self.tensor_observers or self.tensor_actions else 0
-        self.tensors = getattr(settings, "tensors", 0) if self.row_width else 0
+        self.tensors = (settings.tensors or 0) if self.row_width else 0
         """The rows in an environment. In `LHOpt` there are as many as the model has tensors."""
 
     def rows(self, entries: int) -> int:
@@ -41,7 +42,7 @@ class Layout:
         return self.observers + [f"tensor-{index}/{name}" for index in range(rows) for name in row]
 
     def action_names(self, rows: int) -> list[str]:
-        return self.actions + [f"tensor-{index}/{name}" for index in range(rows) for name in self.tensor_actions]
+        return self.actions + [f"{name}-tensor-{index}" for index in range(rows) for name in self.tensor_actions]
 
     def log_factors(self, rows: int) -> list[np.ndarray]:
         """The discrete moves of each entry of the action."""

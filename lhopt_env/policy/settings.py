@@ -1,30 +1,41 @@
 """The settings that a policy is trained under, and the observation that they make."""
 
-from typing import Any, Literal
+import json
+import re
+from typing import Any, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, ValidationInfo, field_validator
 
 from lhopt_env.names import unknown
 from lhopt_env.observers.summaries import FIELDS
-from lhopt_env.observers.trackers import DEFAULT_TRACKERS, TRACKERS, Observation, Tracker
-from lhopt_env.policy.actions import parse_action
+from lhopt_env.observers.trackers import BY_TENSOR, DEFAULT_TRACKERS, TRACKERS, Observation, Tracker
+from lhopt_env.policy.actions import PREFIXES, Action, parse_action
+from lhopt_env.policy.constants import HeuristicSettings
 from lhopt_env.settings import Settings
 
 RULE_NAMES = ("adamw", "sgd", "muon", "shampoo")
 ROLES = ("hidden", "embedding", "head", "vector")
+TENSOR_SCOPE = re.compile(r"tensor-(\d+)")
+MOST_TENSORS = 4096
 
 
 class PolicySettings(Settings):
     """What a policy is trained under. Its file stores these, and sets them wherever it is used."""
 
-    rule: str = "adamw"
-    """The update rule: adamw, sgd, muon or shampoo."""
-    actions: tuple[str, ...] = Field(("lr", "momentum", "gradient-accumulation"), min_length=1)
-    """What the agent moves: each a prefix, or a prefix and a scope, such as lr-hidden."""
-    observers: tuple[str, ...] = Field(DEFAULT_TRACKERS, min_length=1)
-    """The trackers that make up the observation."""
+    rule: Any = "adamw"
+    """The update rule: adamw, sgd, muon, shampoo, or a torch optimiser's class or factory."""
+    actions: tuple[Any, ...] = Field(("lr", "momentum", "gradient-accumulation"), min_length=1)
+    """What the agent moves: each a prefix, or a prefix and a scope, such as lr-hidden; or a `Hyperparameter`."""
+    observers: tuple[Any, ...] = Field(DEFAULT_TRACKERS, min_length=1)
+    """The trackers that make up the observation: names, `Tracker`s, or functions of a `Snapshot`."""
     scopes: tuple[str, ...] = Field(ROLES, min_length=1)
     """The scopes that trackers report on: roles, modules or "all"."""
+    tensor_observers: tuple[Any, ...] = ()
+    """Trackers to report for each tensor too, after the rest of the observation."""
+    tensor_actions: tuple[str, ...] = ()
+    """Prefixes to move for each tensor too, after the other actions."""
+    tensors: int | None = Field(None, ge=1, le=MOST_TENSORS)
+    """The rows of those two. By default the model's trainable tensors; any further rows are empty."""
     stand_ins: bool = False
     """Where no hidden matrix learns, the scope hidden reads the role that does. Weights of zero get a usual size."""
     statistics_memory: float = Field(0.5, ge=0, le=1)
@@ -65,32 +76,102 @@ class PolicySettings(Settings):
     """Slow a hidden matrix that outweighs all others in |g| |w|, as a first layer on unscaled inputs does."""
     protect_pretrained: bool = False
     """When the starting weights look trained, keep the rate low unless the gradients keep asking for more."""
+    heuristics: HeuristicSettings = HeuristicSettings()
+    """The constants of the last three, of most_decay and of the trackers of repeated data. As a flag, in JSON."""
+
+    @property
+    def rule_name(self) -> str:
+        rule = getattr(self.rule, "func", self.rule)
+        return rule if isinstance(rule, str) else getattr(rule, "__name__", type(rule).__name__)
+
+    @property
+    def tensor_scopes(self) -> list[str]:
+        per_tensor = self.tensor_observers or self.tensor_actions
+        return [f"tensor-{row}" for row in range(self.tensors or 0)] if per_tensor else []
+
+    @property
+    def all_actions(self) -> list[Action]:
+        """The actions, then each tensor's."""
+        rows = (f"{prefix}-{scope}" for scope in self.tensor_scopes for prefix in self.tensor_actions)
+        return [parse_action(name) for name in (*self.actions, *rows)]
+
+    @property
+    def action_names(self) -> list[str]:
+        return [action.name for action in self.all_actions]
+
+    @property
+    def needs(self) -> set[str]:
+        """What the trackers read beyond the usual sums."""
+        trackers = map(as_tracker, (*self.observers, *self.tensor_observers))
+        return {tracker.needs for tracker in trackers if tracker.needs}
 
     @property
     def module_scopes(self) -> set[str]:
-        """The scopes of actions and trackers that name a module, and so need a given model."""
-        scopes = {*self.scopes, *(parse_action(name).scope or "all" for name in self.actions)}
+        """The scopes of actions and trackers that name a module or a tensor, and so depend on the model."""
+        scopes = {*self.scopes, *self.tensor_scopes, *(action.scope or "all" for action in self.all_actions)}
         return scopes - {"all", *ROLES}
+
+    @property
+    def stackable(self) -> bool:
+        """Whether a stack of members can run these. Users' own rules and actions need a model each."""
+        return isinstance(self.rule, str) and all(isinstance(action, str) for action in self.actions)
+
+    def for_tensors(self, count: int) -> Self:
+        """With a row for each of a model's trainable tensors."""
+        if not (self.tensor_observers or self.tensor_actions):
+            return self
+        if count > (self.tensors or MOST_TENSORS):
+            raise ValueError(f"The model has {count} trainable tensors, but tensors={self.tensors or MOST_TENSORS}.")
+        return self.model_copy(update={"tensors": self.tensors or count})
+
+    def by_name(self) -> dict[str, Any]:
+        """The settings as JSON values. Users' own rules, actions and trackers stand as their names."""
+        names = {"rule": self.rule_name, "actions": [parse_action(action).name for action in self.actions]}
+        for key in ("observers", "tensor_observers"):
+            names[key] = [as_tracker(observer).name for observer in getattr(self, key)]
+        return self.model_dump(mode="json", exclude=set(names)) | names
+
+    def model_dump(self, **options: Any) -> dict[str, Any]:
+        """Users' own objects stay as they are. pydantic would take a dataclass apart."""
+        dumped = super().model_dump(**options)
+        own = ("rule", "actions", "observers", "tensor_observers") if options.get("mode") != "json" else ()
+        return dumped | {key: getattr(self, key) for key in own if key in dumped}
+
+    @field_validator("heuristics", mode="before")
+    @classmethod
+    def _heuristics(cls, constants: Any) -> Any:
+        return json.loads(constants) if isinstance(constants, str) else constants
 
     @field_validator("rule")
     @classmethod
-    def _rule(cls, rule: str) -> str:
-        if rule not in RULE_NAMES:
+    def _rule(cls, rule: Any) -> Any:
+        if not callable(rule) and rule not in RULE_NAMES:
+            if hasattr(rule, "param_groups"):
+                raise ValueError(f"The rule must make an optimiser: pass the class {type(rule).__name__} itself.")
             raise unknown("rule", rule, RULE_NAMES)
         return rule
 
     @field_validator("actions")
     @classmethod
-    def _actions(cls, actions: tuple[str, ...]) -> tuple[str, ...]:
-        if len({(action.prefix, action.scope) for action in map(parse_action, actions)}) < len(actions):
+    def _actions(cls, actions: tuple[Any, ...]) -> tuple[Any, ...]:
+        if len({(action.prefix.name, action.scope) for action in map(parse_action, actions)}) < len(actions):
             raise ValueError(f"Two of the actions {actions} move the same hyperparameter. Name each once.")
         return actions
 
-    @field_validator("observers")
+    @field_validator("tensor_actions")
     @classmethod
-    def _observers(cls, observers: tuple[Any, ...]) -> tuple[Any, ...]:
-        for observer in observers:
-            as_tracker(observer)
+    def _tensor_actions(cls, prefixes: tuple[str, ...]) -> tuple[str, ...]:
+        allowed = PREFIXES.keys() - {"gradient-accumulation", "dropout"}
+        for prefix in set(prefixes) - allowed:
+            raise unknown("prefix for each tensor", prefix, allowed)
+        return prefixes
+
+    @field_validator("observers", "tensor_observers")
+    @classmethod
+    def _observers(cls, observers: tuple[Any, ...], info: ValidationInfo) -> tuple[Any, ...]:
+        for tracker in map(as_tracker, observers):
+            if info.field_name == "tensor_observers" and tracker.axes not in BY_TENSOR:
+                raise ValueError(f"The tracker {tracker.name!r} has no value for each tensor. List it in `observers`.")
         return observers
 
     @field_validator("skip_statistics")
@@ -109,7 +190,7 @@ def as_tracker(observer: Any) -> Tracker:
         return observer
     if callable(observer):
         return Tracker(getattr(observer, "__name__", type(observer).__name__), observer)
-    if observer not in TRACKERS:
+    if not isinstance(observer, str) or observer not in TRACKERS:
         raise unknown("tracker", observer, TRACKERS)
     return TRACKERS[observer]
 
@@ -120,6 +201,9 @@ def summary_fields(settings: PolicySettings) -> tuple[str, ...]:
 
 def observation_layout(settings: PolicySettings) -> Observation:
     # The global rate has the weights' unit. An agent sees it as the update size instead.
-    shown = [name for name in settings.actions if name != "lr"]
-    labels = {"scopes": settings.scopes, "actions": shown, "fields": summary_fields(settings)}
-    return Observation([as_tracker(observer) for observer in settings.observers], dict(labels))
+    shown = [action.name for action in map(parse_action, settings.actions) if action.name != "lr"]
+    labels = {"scopes": settings.scopes, "actions": shown, "fields": summary_fields(settings), "roles": ROLES}
+    trackers, by_tensor = (
+        [as_tracker(each) for each in part] for part in (settings.observers, settings.tensor_observers)
+    )
+    return Observation(trackers, dict(labels), by_tensor, settings.tensor_scopes, settings.tensor_actions)

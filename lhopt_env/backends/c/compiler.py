@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from lhopt_env.backends.c.kernel import Kernel
 from lhopt_env.backends.c.rows import RowKernel
 from lhopt_env.backends.c.toolchain import Toolchain, Unsupported, toolchain
+from lhopt_env.optim.rules.base import Kernels
 
 # Fewer members leave most lanes idle, and would take long to earn back the time to compile.
 FEWEST_MEMBERS = 8
@@ -24,7 +26,8 @@ class _Shaped(NamedTuple):
     shape: tuple[int, ...]
 
 
-class Compiler(NamedTuple):
+@dataclass(frozen=True)
+class Compiler(Kernels):
     tools: Toolchain | None = None
     """Without them, nothing is compiled."""
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from lhopt_env import InvalidGradientError, LHOpt
-from lhopt_env.optim.rules import RULES
+from lhopt_env.policy.settings import RULE_NAMES
 from lhopt_env.tasks.job import Job
 
 
@@ -28,7 +28,7 @@ def with_batch_norm():
 
 
 @pytest.mark.parametrize("update_cost", [0, 2])
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", RULE_NAMES)
 def test_the_loop_the_environment_and_the_population_follow_one_trajectory(make_task, make_policy, rule, update_cost):
     task, policy = make_task(steps=90, fault_rate=0.15), make_policy(rule=rule, decisions=10)
     job = Job(task, 5)
@@ -51,7 +51,7 @@ def test_the_loop_the_environment_and_the_population_follow_one_trajectory(make_
 
 
 @pytest.mark.parametrize("stop", [0, 1, 14, 37])
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", RULE_NAMES)
 def test_a_state_dict_resumes_bit_for_bit(make_task, make_policy, rule, stop):
     def begin():
         job = Job(make_task(model=with_batch_norm, fault_rate=0.1), 0)
@@ -131,7 +131,7 @@ class Zoo(nn.Module):
 
 
 @pytest.mark.parametrize("as_model", [True, False])
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", RULE_NAMES)
 def test_every_kind_of_parameter(make_policy, rule, as_model):
     torch.manual_seed(0)
     model = Zoo()

@@ -226,19 +226,10 @@ def test_an_exception_in_a_task_reaches_the_user(make_task, members):
     assert traceback.extract_tb(caught.value.__traceback__)[-1].name == "my_loss"
 
 
-def test_importing_is_light_and_names_a_module_that_hides_ours(tmp_path):
+def test_importing_is_light(tmp_path):
     code = """
-import pathlib, sys
-pathlib.Path("observers.py").touch()
-try:
-    import lhopt_env
-except ImportError as error:
-    print(error)
-sys.path.remove("")
-del sys.modules["observers"]
-import lhopt_env
-print(sorted({"stable_baselines3", "sklearn", "matplotlib", "lhopt_env.agents", "lhopt_env.benchmarks"} & set(sys.modules)))
+import sys, lhopt_env
+heavy = {"stable_baselines3", "sklearn", "matplotlib", "lhopt_env.agents", "lhopt_env.benchmarks"}
+print(sorted(heavy & set(sys.modules)))
 """
-    lines = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, text=True, capture_output=True).stdout
-    assert "Your own module 'observers'" in lines
-    assert lines.endswith("[]\n")
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True).strip() == "[]"

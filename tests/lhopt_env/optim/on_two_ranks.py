@@ -208,8 +208,8 @@ def check_statistics_cost_one_small_all_reduce_a_sample():
             observers=("log-noise-scale", "cosine-gradient-update"), actions=("lr", "momentum", "adam-eps")
         )
         optimizer = LHOpt(model, STEPS, policy=policy)
-        watcher = optimizer._core.watcher
-        with counting() as calls, mock.patch.object(watcher, "sample", wraps=watcher.sample) as sample:
+        statistics = optimizer._core.statistics
+        with counting() as calls, mock.patch.object(statistics, "sample", wraps=statistics.sample) as sample:
             train(model, optimizer, how)
         # Beside the samples: the history's loss at each decision, and where shards differ the norm at each step.
         assert len(calls) == 4 + (0 if how == "ddp" else STEPS + sample.call_count)

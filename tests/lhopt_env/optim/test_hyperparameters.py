@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 from lhopt_env import LHOpt
-from lhopt_env.optim.clock import LONGEST_WINDOW, Clock, trapezoid
-from lhopt_env.optim.inspection import inspect, structure
+from lhopt_env.optim.control.clock import LONGEST_WINDOW, Windows, trapezoid
+from lhopt_env.optim.heuristics.pretrained import structure
 from lhopt_env.optim.params import model_params
 from lhopt_env.policy.actions import ALIASES, PREFIXES
 from lhopt_env.tasks.job import Job
@@ -86,17 +86,17 @@ def test_updates_use_up_the_budget(make_task, play, accumulation, steps, updates
 def test_the_clock_covers_any_budget():
     rng = np.random.default_rng(0)
     for budget in (2, 3, 33, 34, 66, *np.exp(rng.uniform(4, 14, 40)).astype(int)):
-        clock = Clock(budget, None, 0)
+        clock = Windows(budget, None, 0)
         lengths = np.diff(clock.ends, prepend=0)
         assert clock.ends[-1] == budget
         assert 1 <= lengths.min() <= lengths.max() <= LONGEST_WINDOW
         assert clock.decisions >= min(32, budget - 1)
-        assert Clock(budget, 7, 0).decisions == min(7, budget - 1)
-    assert Clock(10_000, None, 0).ends[5] < 0.04 * 10_000
+        assert Windows(budget, 7, 0).decisions == min(7, budget - 1)
+    assert Windows(10_000, None, 0).ends[5] < 0.04 * 10_000
 
 
 def test_the_base_shape():
-    factors = trapezoid(np.array([1, 10, 20, 201, 601, 1000]), 1000, warmup=0.02, decay=0.8)
+    factors = trapezoid(np.array([1, 10, 20, 201, 601, 1000]), 1000, warmup=0.02, cooldown=0.8)
     np.testing.assert_allclose(factors, [0.05, 0.5, 1, 1, 0.5, 1 / 800])
 
 
@@ -132,7 +132,7 @@ def test_no_policy_can_raise_a_pretrained_models_rate_past_the_ceiling(trained):
     assert (optimizer.hyperparameters["lr"] < rms / 20) == trained
 
 
-def test_in_a_pretrained_model_fresh_parts_start_higher_and_trained_ones_keep_their_decay():
+def test_in_a_pretrained_model_new_parts_start_higher_and_trained_ones_keep_their_decay():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Embedding(64, 64), nn.Linear(64, 256), nn.Linear(256, 32), nn.Linear(32, 16)).double()
     for layer in model[:2]:
@@ -178,17 +178,24 @@ def test_a_head_inside_a_part_is_found_before_the_last_matrix():
     assert [param.role for param in model_params(model)][::2] == ["head", "hidden"]
 
 
-def test_a_random_looking_matrix_is_fresh_only_as_an_adapter_or_after_the_trained_ones():
+def test_a_random_looking_matrix_is_new_only_as_an_adapter_or_after_the_trained_ones():
     torch.manual_seed(0)
     shapes = {"value": (64, 64), "adapter": (64, 8), "trained": (64, 256), "new": (64, 64), "head": (64, 1)}
     model = nn.ModuleDict({name: nn.Linear(*shape, bias=False) for name, shape in shapes.items()})
     model.trained.weight.data = 0.02 * torch.randn(256, 4) @ torch.randn(4, 64)
-    found = inspect(model_params(model), 1, 100)
-    assert found.multiple.tolist() == [[1, 8, 1, 8, 8]]
-    assert inspect(model_params(model), 1, 1600).ceiling == pytest.approx(found.ceiling / 2)
-    # Small weights of its own hold a fresh matrix back.
-    nn.init.constant_(model.head.weight, 8 * found.ceiling[0])
-    assert inspect(model_params(model), 1, 100).multiple[0, -1] == pytest.approx(2)
+
+    def starts(steps):
+        return LHOpt(model, steps, policy=None, protect_pretrained=True)._core.hyper.values["lr"][0]
+
+    def highest(steps):
+        return LHOpt(model, steps, policy=None, protect_pretrained=True)._core.states["pretrained"].ceilings[0, 0]
+
+    ceiling = highest(100)
+    assert starts(100) / starts(100)[0] == pytest.approx([1, 8, 1, 8, 8])
+    assert highest(1600) == pytest.approx(highest(100) / 2)
+    # Small weights of its own hold a new matrix back.
+    nn.init.constant_(model.head.weight, 8 * ceiling)
+    assert starts(100)[-1] / starts(100)[0] == pytest.approx(2)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from lhopt_env import InvalidGradientError, LHOpt
-from lhopt_env.optim.rules import RULES
+from lhopt_env.policy.settings import RULE_NAMES
 
 
 def network(dtype=torch.float32):
@@ -134,7 +134,7 @@ def test_half_weights_that_the_user_sets_are_kept_and_frozen_ones_are_not_copied
     assert not optimizer.state[model[0].weight]
 
 
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", RULE_NAMES)
 def test_half_weights_resume_and_copy_bit_for_bit(make_policy, rule):
     model, other = network(torch.bfloat16), network(torch.bfloat16)
     first, second = (LHOpt(m, 30, policy=make_policy(rule=rule, decisions=4), accumulation=2) for m in (model, other))

@@ -8,8 +8,9 @@ from torch import nn
 from lhopt_env import LHOpt
 from lhopt_env.optim.core import InnerOptimizer
 from lhopt_env.optim.params import Param
-from lhopt_env.optim.rules import RULES, orthogonalise
+from lhopt_env.optim.rules.muon import orthogonalise
 from lhopt_env.optim.settings import OptimSettings
+from lhopt_env.policy.settings import RULE_NAMES
 from lhopt_env.tasks.job import Job
 
 SAME = {"lr": 0.01, "weight_decay": 0.1}
@@ -94,7 +95,7 @@ def test_orthogonalising_keeps_singular_vectors_and_evens_the_values(shape):
     assert inner.diag().max() < 1.25
 
 
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", RULE_NAMES)
 def test_a_member_that_does_not_update_is_untouched_bit_for_bit(rule):
     generator = torch.Generator().manual_seed(0)
     params = [Param(torch.randn(2, 24, generator=generator), (4, 6), role) for role in ("hidden", "head", "vector")]
@@ -109,9 +110,9 @@ def test_a_member_that_does_not_update_is_untouched_bit_for_bit(rule):
 
     for _ in range(4):
         optimizer.step(gradients(), None, every)
-    before, bad = (row(0), row(1), optimizer.watcher.book.sums[1].copy()), gradients()
+    before, bad = (row(0), row(1), optimizer.statistics.sampler.state.sums[1].copy()), gradients()
     bad[1][1, 3] = float("inf")
     assert optimizer.step(bad, None, every).tolist() == [True, False]
     assert not torch.equal(row(0), before[0])
     assert torch.equal(row(1), before[1])
-    assert np.array_equal(optimizer.watcher.book.sums[1], before[2])
+    assert np.array_equal(optimizer.statistics.sampler.state.sums[1], before[2])

@@ -5,7 +5,7 @@ from scipy.linalg import block_diag
 from torch import nn
 
 from lhopt_env import LHOpt
-from lhopt_env.optim.shampoo import DAMPING, inverse_root
+from lhopt_env.optim.rules.shampoo import DAMPING, inverse_root
 
 
 def exact_root(matrix):

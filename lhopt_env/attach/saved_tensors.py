@@ -1,0 +1,86 @@
+"""A parameter's tensors in a `state_dict`, in the form that `torch.distributed.checkpoint` needs.
+
+That library loads into the `state_dict` of a new optimiser: it fills the entries that it finds there, and passes over
+all others in silence. So every entry that a parameter can have is always present. One that does not exist at the moment
+is the number 0, and in an optimiser that has not begun it is a tensor of zeros, ready to be filled.
+"""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lhopt_env.observers.shards import is_sharded
+from lhopt_env.optim.buckets import state_shapes
+from lhopt_env.optim.core import InnerOptimizer
+from lhopt_env.optim.master_weights import HALVES
+from lhopt_env.optim.params import Param
+from lhopt_env.optim.rules.base import Rule
+from lhopt_env.optim.torch_updater import TorchUpdater
+
+# The state of a torch optimiser that serves as the rule is saved under its own keys, behind this.
+_OUTSIDE = "rule."
+
+
+def _shapes(param: Param, rule: Rule) -> dict[str, tuple[int, ...]]:
+    whole = tuple(param.weight.shape)
+    return {"previous": whole, "accumulated": whole, "master": whole} | state_shapes(param, rule, 1)
+
+
+def _precise(param: Param) -> torch.dtype:
+    return torch.promote_types(param.weight.dtype, torch.float32)
+
+
+def export_tensors(core: InnerOptimizer, index: int, to_be_filled: bool) -> dict[str, Any]:
+    param, rule = core.params[index], core.updater.rules[index]
+    shapes, tensors = _shapes(param, rule), param.state
+    if to_be_filled:
+        wanted = (name for name in shapes if name != "master" or param.weight.dtype in HALVES)
+        tensors = {name: param.weight.new_zeros(shapes[name], dtype=_precise(param)) for name in wanted}
+    entries: dict[str, Any] = dict.fromkeys(shapes, 0)
+    for name, tensor in tensors.items():
+        if param.shard and name not in rule.extra_state():
+            tensor = param.shard.joined(tensor)
+        elif tensor._base is not None and tensor._base.numel() > tensor.numel():
+            # A pickle of a view holds all of its bucket.
+            tensor = tensor.clone()
+        entries[name] = tensor
+    if isinstance(core.updater, TorchUpdater):
+        entries |= {f"{_OUTSIDE}{name}": value for name, value in core.updater.own_state(index).items()}
+    return entries
+
+
+def import_tensors(core: InnerOptimizer, index: int, entries: dict[str, Any]) -> None:
+    """Copies them into a new core, in the parameter's present precision and on its device."""
+    param, rule = core.params[index], core.updater.rules[index]
+    shapes, owner = _shapes(param, rule), param.names[0] if param.names else f"parameter {index}"
+    tensors = {name: entries[name] for name in shapes if isinstance(entries.get(name), Tensor)}
+    begun = tensors.keys() & {*rule.buffers, *rule.extra_state()} or core.updater.state.count[0, index]
+    for name in (*rule.buffers, *rule.extra_state()) if begun else ():
+        if name not in tensors:
+            raise ValueError(f"The saved state of {owner} lacks the entry {name!r}.")
+    for name, entry in tensors.items():
+        split, sketch = name not in rule.extra_state(), name in ("previous", "direction") and name not in rule.buffers
+        if sketch and param.stride > 1 and entry.shape == param.shape and not entry.is_sparse:
+            entry = entry.reshape(1, -1)[:, :: param.stride]
+        expected = param.shape if split and (param.shard or entry.is_sparse) else shapes[name]
+        if entry.shape != expected:
+            if sketch:
+                # A sketch from another layout of the model costs one sample.
+                continue
+            raise ValueError(
+                f"The state of {owner} has shape {tuple(entry.shape)}, but the parameter has shape {param.shape}."
+            )
+        if param.shard and split:
+            entry = param.shard.own(entry)
+        elif is_sharded(entry):
+            entry = entry.full_tensor()
+        if name != "master" or param.weight.dtype in HALVES:
+            param.state[name] = entry.to(param.weight.device, _precise(param), copy=True)
+    if isinstance(core.updater, TorchUpdater):
+        for name, value in entries.items():
+            if name.startswith(_OUTSIDE):
+                if isinstance(value, Tensor) and value.ndim:
+                    value = value.to(param.weight.device, _precise(param) if value.is_floating_point() else None)
+                core.updater.own_state(index)[name.removeprefix(_OUTSIDE)] = copy.deepcopy(value)

@@ -1,0 +1,143 @@
+"""Parameters of one shape and rule, stacked so that the number of tensor operations does not grow with the depth."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lhopt_env.optim.params import Gradients, Param
+from lhopt_env.optim.rules.base import Coefficients, Context, Kernels, Rule
+
+# A larger stack saves no more calls that matter, and its temporaries would add to the peak memory.
+MOST_WEIGHTS = 2**22
+# The statistics read a sketch of each tensor: every n-th weight. These many keep a cosine's error near 0.003.
+SKETCH_OF_MODEL, SKETCH_OF_TENSOR = 100_000, 256
+LONGEST_STRIDE = 41
+
+
+def sketch_stride(size: int, weights: int) -> int:
+    """For a tensor of `size` in a model of so many `weights`."""
+    stride = max(1, min(LONGEST_STRIDE, weights // SKETCH_OF_MODEL, size // SKETCH_OF_TENSOR))
+    # A stride that shares a factor with the shape would meet only some of the columns.
+    while math.gcd(stride, size) > 1:
+        stride += 1
+    return stride
+
+
+def state_shapes(param: Param, rule: Rule, members: int) -> dict[str, tuple[int, ...]]:
+    """All that a bucket keeps for a parameter. "previous" and "direction" are sketches, for the statistics."""
+    whole = tuple(param.weight.shape)
+    sketch = whole if param.stride == 1 else (members, -(-param.size // param.stride))
+    shapes = {} if param.sparse else {"previous": sketch}
+    if not rule.elementwise:
+        shapes["direction"] = sketch
+    extra = {name: (members, *shape) for name, shape in rule.extra_state().items()}
+    return shapes | dict.fromkeys(rule.buffers, whole) | extra
+
+
+def _descend(weight: Tensor, direction: Tensor, rate: Tensor, shrink: Tensor) -> None:
+    weight.mul_(shrink).addcmul_(direction, rate, value=-1)
+
+
+def _keep(kept: Tensor, direction: Tensor, mix: Tensor) -> None:
+    kept.copy_(torch.where(mix > 0, direction, kept))
+
+
+class Bucket:
+    """Its tensors are `[rows, ...]`, with the members of its first parameter first. Each `param.state` views them."""
+
+    def __init__(
+        self, rule: Rule, params: Sequence[Param], indices: list[int], members: int, k: Coefficients, kernels: Kernels
+    ) -> None:
+        self.rule, self.indices, self.params = rule, indices, [params[index] for index in indices]
+        self.rows, self._members, self._stride = len(indices) * members, members, self.params[0].stride
+        self.context = Context(k, kernels, lambda: self.stack([param.weight for param in self.params]))
+        self.state: dict[str, Tensor] = {}
+        first, extra = self.params[0], rule.extra_state()
+        for name, shape in state_shapes(first, rule, members).items():
+            stacked = first.weight.new_zeros((len(indices), *shape))
+            for param, own in zip(self.params, stacked, strict=True):
+                param.state[name] = own.copy_(param.state[name]) if name in param.state else own
+            self.state[name] = stacked.view(self.rows, *extra.get(name, (math.prod(shape) // members,)))
+
+    def stack(self, tensors: Sequence[Tensor | None]) -> Tensor:
+        """`[rows, weights]` from a tensor for each of its parameters. It may be a view."""
+        if len(tensors) == 1 and tensors[0] is not None:
+            return tensors[0].reshape(self.rows, tensors[0].numel() // self.rows)
+        zeros = torch.zeros_like(self.params[0].weight) if any(tensor is None for tensor in tensors) else None
+        stacked = torch.stack([zeros if tensor is None else tensor for tensor in tensors])  # type: ignore[misc]
+        return stacked.reshape(self.rows, stacked.numel() // self.rows)
+
+    def own(self, gradients: Gradients) -> list[Tensor | None]:
+        return [gradients[index] for index in self.indices]
+
+    def sketch(self, stacked: Tensor) -> Tensor:
+        return stacked if self._stride == 1 else stacked[:, :: self._stride]
+
+    def direction(self, gradients: Sequence[Tensor | None]) -> Tensor:
+        """Takes its own gradients into the state, and gives `[rows, weights]` of u."""
+        gradient, shard = self.stack(gradients), self.params[0].shard
+        if shard is None or shard.pieces == 1 or self.rule.elementwise:
+            return self.rule.direction(gradient, self.state, self.context)
+        # Orthogonalising a shard is not orthogonalising the matrix, so each rank does it whole and keeps its piece.
+        param = self.params[0]
+        gathered = {name: shard.whole(param.state[name]) for name in self.rule.buffers}
+        state = self.state | {name: tensor.view(1, -1) for name, tensor in gathered.items()}
+        u = self.rule.direction(shard.whole(gradient.view(param.weight.shape)).view(1, -1), state, self.context)
+        for name, tensor in gathered.items():
+            param.state[name].copy_(shard.own(tensor))
+        return self.stack([shard.own(u.reshape(param.shape))])
+
+    def keep(self, direction: Tensor, all_move: bool) -> None:
+        """Notes u for the statistics, where the state cannot give it again."""
+        if all_move:
+            self.state["direction"].copy_(self.sketch(direction))
+        else:
+            self.context.kernels.along_rows(_keep, self.state["direction"], self.sketch(direction), self.context.k.mix)
+
+    def apply(self, direction: Tensor, numbers: np.ndarray) -> None:
+        """w = shrink w - lr u. `numbers` is the coefficients on the host."""
+        k, weights = self.context.k, [param.weight for param in self.params]
+        if self._members > 1:
+            self.context.kernels.along_rows(_descend, weights[0], direction, k.lr, k.shrink)
+            return
+        rates, _, shrinks = numbers[:3].tolist()
+        if len(weights) == 1:
+            weights[0].mul_(shrinks[0]).add_(direction.view(weights[0].shape), alpha=-rates[0])
+            return
+        if len(set(rates)) > 1:
+            direction, rates = direction * k.lr, [1]
+        torch._foreach_mul_(weights, shrinks)
+        torch._foreach_add_(weights, direction.view(len(weights), *weights[0].shape).unbind(), alpha=-rates[0])
+
+    def update_rows(self, gradient: Tensor) -> None:
+        """Updates only those rows of a table that its sparse gradient has, by an elementwise rule."""
+        param, k, rows = self.params[0], self.context.k, gradient.indices()[0]
+        weight, *buffers = (t.index_select(0, rows) for t in (param.weight, *map(param.state.get, self.rule.buffers)))  # type: ignore[union-attr]
+        state = {name: buffer.view(1, buffer.numel()) for name, buffer in zip(self.rule.buffers, buffers, strict=True)}
+        flat = weight.view(1, weight.numel())
+        _descend(flat, self.rule.direction(gradient.values().reshape(flat.shape), state, self.context), k.lr, k.shrink)
+        param.weight.index_copy_(0, rows, weight)
+        for name, buffer in zip(self.rule.buffers, buffers, strict=True):
+            param.state[name].index_copy_(0, rows, buffer)
+
+    def last_direction(self) -> Tensor:
+        """A sketch of u of the last update."""
+        if not self.rule.elementwise:
+            return self.state["direction"]
+        return self.rule.last_direction({n: self.sketch(self.state[n]) for n in self.rule.buffers}, self.context)
+
+
+def group(params: Sequence[Param], rules: Sequence[Rule], chosen: Sequence[int], members: int) -> list[list[int]]:
+    """The `chosen` indices, in lists that can share a bucket."""
+    groups: dict[object, list[list[int]]] = {}
+    for index in chosen:
+        param, weight = params[index], params[index].weight
+        alone = members > 1 or param.sparse or param.shard is not None
+        lists = groups.setdefault(index if alone else (rules[index], weight.shape, weight.dtype, weight.device), [[]])
+        if lists[-1] and (len(lists[-1]) + 1) * param.size > MOST_WEIGHTS:
+            lists.append([])
+        lists[-1].append(index)
+    return [indices for lists in groups.values() for indices in lists]

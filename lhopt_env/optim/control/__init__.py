@@ -1,0 +1,1 @@
+"""The clock, the base schedule and the hyperparameters that an agent moves."""

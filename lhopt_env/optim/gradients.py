@@ -1,0 +1,182 @@
+"""What happens to a gradient before its rule sees it: its norm is taken, and it is accumulated and clipped."""
+
+import math
+from collections.abc import Sequence
+from itertools import compress
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lhopt_env.devices import read, upload
+from lhopt_env.observers.ranks import Ranks
+from lhopt_env.observers.shards import Shards
+from lhopt_env.observers.state import State, entry
+from lhopt_env.observers.statistics import ratio
+from lhopt_env.optim.params import Gradients, Param
+from lhopt_env.optim.rules.base import PLAIN, Kernels
+
+# The weight of each update in the running gradient norm. More follows a change sooner, and clips a burst less.
+NORM_MIX = 0.05
+# The square of a larger gradient would overflow float32, and Adam would never recover.
+LARGEST_NORM = 1e18
+
+
+def _row_norms(x: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(x, dim=1)
+
+
+def gradient_norms(
+    gradients: Gradients, members: int = 1, kernels: Kernels = PLAIN, also: Sequence[Tensor] = ()
+) -> tuple[np.ndarray, list[np.ndarray]]:
+    """`[members]`: the norm of the whole gradient, which is finite exactly where every value is.
+
+    The tensors `also` come to the host in the same transfer, so that a device is waited for once.
+    """
+    present = [g.values() if g.is_sparse else g for g in gradients if g is not None]
+    if not present:
+        return np.zeros(members), read(also)
+    if members == 1:
+        parts, *others = read([torch.stack(torch._foreach_norm(present)), *also])
+        norms = np.array([math.hypot(*parts.tolist())])
+        if 1e-15 <= norms[0] < math.inf:
+            return norms, others
+    else:
+        parts, *others = read([torch.stack([kernels.along_rows(_row_norms, g) for g in present]), *also])
+        norms = np.sqrt(np.square(parts, dtype=float).reshape(-1, members).sum(0))
+    # Squares of finite values overflow above 1e19 and vanish below 1e-19, unless the values are scaled first.
+    if len(doubtful := np.flatnonzero(~(norms < np.inf) | (norms < 1e-15))):
+        index = upload(doubtful, present[0].device)
+        rows = [g.reshape(members, -1).index_select(0, index) for g in present if g.numel()]
+        largest = [g.abs().amax(1).clamp_(min=torch.finfo(g.dtype).tiny) for g in rows]
+        found = [_row_norms(g / unit[:, None]) for g, unit in zip(rows, largest, strict=True)]
+        if rows:
+            units, scaled = torch.stack([*largest, *found]).cpu().double().numpy().reshape(2, len(rows), -1)
+            norms[doubtful] = np.hypot.reduce(units * scaled, axis=0)
+    return norms, others
+
+
+def sharded_norms(
+    gradients: Gradients, shards: Shards, also: Sequence[Tensor] = ()
+) -> tuple[np.ndarray, list[np.ndarray]]:
+    """`gradient_norms` over all ranks."""
+    squares = np.zeros(1)
+    for share in np.unique(shards.shares):
+        squares += share * gradient_norms(list(compress(gradients, shards.shares == share)))[0] ** 2
+    return np.sqrt(shards.ranks.sum(squares)), read(also)
+
+
+def zero_rows(tensors: Gradients, rows: np.ndarray) -> None:
+    """Clears some members of each `[members, weights]`."""
+    if present := [tensor for tensor in tensors if tensor is not None]:
+        index = upload(np.flatnonzero(rows), present[0].device)
+        for tensor in present:
+            tensor.index_fill_(0, index, 0)
+
+
+class AccumulatorState(State):
+    pending: np.ndarray = entry()
+
+
+class Accumulator:
+    """Holds a sum of gradients in each parameter's state, and only while some member has one pending."""
+
+    def __init__(self, params: Sequence[Param], members: int) -> None:
+        self._params, self.state = params, AccumulatorState(members)
+        self.unreduced: Ranks | None = None
+        """The ranks over which the sums have yet to be averaged."""
+
+    def add(self, gradients: Gradients, valid: np.ndarray) -> None:
+        """Adds gradients whose invalid rows are zero."""
+        self.state.pending += valid
+        pairs = [(param.state, g) for param, g in zip(self._params, gradients, strict=True) if g is not None]
+        if later := [(state["accumulated"], g) for state, g in pairs if "accumulated" in state]:
+            torch._foreach_add_(*zip(*later, strict=True))
+        if first := [(state, g) for state, g in pairs if "accumulated" not in state]:
+            for (state, _), copy in zip(first, torch._foreach_mul([g for _, g in first], 1), strict=True):
+                state["accumulated"] = copy
+
+    def leave_unreduced(self, ranks: Ranks) -> None:
+        self.unreduced = ranks
+
+    def reduce(self) -> None:
+        if self.unreduced is not None:
+            self.unreduced.average(param.state.get("accumulated") for param in self._params)
+            self.unreduced = None
+
+    def sums(self) -> tuple[Gradients, np.ndarray]:
+        """The sums, and the `[members]` factors that make them means."""
+        self.reduce()
+        sums = (param.state.get("accumulated") for param in self._params)
+        return [g.coalesce() if g is not None and g.is_sparse else g for g in sums], 1 / np.maximum(
+            self.state.pending, 1
+        )
+
+    def clear(self, rows: np.ndarray) -> None:
+        self.state.pending[rows] = 0
+        if self.state.pending.any():
+            zero_rows([param.state.get("accumulated") for param in self._params], rows)
+        else:
+            for param in self._params:
+                param.state.pop("accumulated", None)
+
+
+class ClipperState(State):
+    log_norm: np.ndarray = entry()
+    """A running mean of the log of the clipped norm, before its bias correction."""
+    correction: np.ndarray = entry()
+    window_updates: np.ndarray = entry()
+    window_clipped: np.ndarray = entry()
+
+
+class Clipper:
+    def __init__(self, members: int, kind: str, shards: Shards | None) -> None:
+        self._kind, self._shards, self.state = kind, shards, ClipperState(members)
+
+    @property
+    def running_norm(self) -> np.ndarray:
+        """`[members]`: the geometric mean of recent clipped norms, or 1 before the first."""
+        return np.exp(self.state.log_norm / np.maximum(self.state.correction, 1e-30))
+
+    @property
+    def clipped_share(self) -> np.ndarray:
+        return ratio(self.state.window_clipped, self.state.window_updates)
+
+    def clip(
+        self, gradients: Gradients, scale: np.ndarray, norms: np.ndarray, due: np.ndarray, limits: np.ndarray
+    ) -> tuple[Gradients, np.ndarray]:
+        """Clips `scale * gradients`, whose norms are `norms`. Gives gradients, and `[members, params]` factors on them.
+
+        A scope may have a limit of its own, but the norm is always the whole gradient's.
+        """
+        state = self.state
+        if self._kind == "relative":
+            largest = limits * np.where(state.correction, self.running_norm, np.inf)[:, None]
+        else:
+            largest = limits if self._kind == "norm" else limits * np.inf
+        largest = np.minimum(largest, LARGEST_NORM)
+        factors = largest / np.maximum(norms[:, None], largest)
+        clipped = np.minimum.reduce(factors, 1) < 1
+        if self._kind == "value":
+            gradients, clipped = self._clip_values(gradients, scale, limits)
+            scale = np.ones_like(scale)
+        mix = NORM_MIX * (due & (norms > 0))
+        state.log_norm += mix * (np.log(np.maximum(norms * np.maximum.reduce(factors, 1), 1e-300)) - state.log_norm)
+        state.correction += mix * (1 - state.correction)
+        state.window_updates += due
+        state.window_clipped += due & clipped
+        return gradients, factors * scale[:, None]
+
+    def _clip_values(self, gradients: Gradients, scale: np.ndarray, limits: np.ndarray) -> tuple[Gradients, np.ndarray]:
+        results, over = list(gradients), []
+        for index, gradient in enumerate(gradients):
+            if gradient is not None:
+                limit, factor = (gradient.new_tensor(values[:, None]) for values in (limits[:, index], scale))
+                mean = gradient.reshape(len(scale), gradient.numel() // len(scale)) * factor
+                over.append((mean.abs() > limit).any(1))
+                results[index] = mean.clamp_(-limit, limit).reshape(gradient.shape)
+        clipped = torch.stack(over).any(0).cpu().numpy()
+        return results, clipped if self._shards is None else self._shards.ranks.sum(clipped) > 0
+
+    def next_window(self, rows: np.ndarray) -> None:
+        self.state.window_updates[rows] = self.state.window_clipped[rows] = 0

@@ -1,0 +1,31 @@
+"""The heuristics that the settings ask for."""
+
+from collections.abc import Sequence
+from typing import cast
+
+from lhopt_env.optim.core import InnerOptimizer
+from lhopt_env.optim.heuristics.base import Heuristic
+from lhopt_env.optim.heuristics.pretrained import Pretrained
+from lhopt_env.optim.heuristics.rates import DominantDamping, EmbeddingBalance, WeightDecayLimit
+from lhopt_env.optim.heuristics.repeats import Repeats
+from lhopt_env.optim.params import Param
+from lhopt_env.optim.settings import OptimSettings
+
+
+def heuristics_for(params: Sequence[Param], members: int, budget: int, settings: OptimSettings) -> list[Heuristic]:
+    constants = settings.heuristics
+    repeats = Repeats(params, members, constants) if "inputs" in settings.needs else None
+    pretrained = Pretrained(params, members, budget, settings, repeats)
+    chosen = [
+        repeats,
+        WeightDecayLimit(settings.most_decay, budget, constants) if settings.most_decay else None,
+        pretrained,
+        EmbeddingBalance(params, pretrained, constants) if settings.balance_embeddings else None,
+        DominantDamping(params, members, constants) if settings.damp_dominant else None,
+    ]
+    return [heuristic for heuristic in chosen if heuristic is not None]
+
+
+def repeats_of(core: InnerOptimizer) -> Repeats | None:
+    """Whoever makes the forward pass shows it each step's examples."""
+    return cast(Repeats | None, core.heuristics.get(Repeats.name))

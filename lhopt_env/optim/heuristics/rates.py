@@ -1,0 +1,70 @@
+"""Three small priors on the rates and the weight decay."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from lhopt_env.observers.state import State, entry
+from lhopt_env.observers.statistics import ratio
+from lhopt_env.observers.sums import Sums
+from lhopt_env.optim.heuristics.base import Adjustment, Evidence, Heuristic, Start
+from lhopt_env.optim.heuristics.pretrained import Pretrained
+from lhopt_env.optim.params import Param, membership
+from lhopt_env.policy.constants import HeuristicSettings
+
+
+class EmbeddingBalance(Heuristic):
+    """Starts a newly initialised embedding's rate higher by the root of its RMS over the hidden weights'."""
+
+    name = "embedding_balance"
+
+    def __init__(self, params: Sequence[Param], pretrained: Pretrained, constants: HeuristicSettings) -> None:
+        self._tables, self._pretrained, self._constants = membership(params, "embedding"), pretrained, constants
+
+    def start(self, start: Start) -> None:
+        balance = np.sqrt(start.rms / start.unit[:, None]).clip(*self._constants.embedding_range)
+        start.factors *= np.where(self._tables & ~self._pretrained.found[:, None], balance, 1)
+
+
+class WeightDecayLimit(Heuristic):
+    """Limits a raise of the weight decay, and discounts it in a long run, which gives it more steps to act in."""
+
+    name = "weight_decay_limit"
+
+    def __init__(self, most: float, budget: int, constants: HeuristicSettings) -> None:
+        self._log_most = math.log(most)
+        self._log_discount = constants.long_run_power * math.log(max(1, budget / constants.long_run))
+
+    def adjust(self, adjustment: Adjustment) -> None:
+        log = adjustment.log_weight_decay
+        adjustment.log_weight_decay = np.minimum(log, np.clip(log - self._log_discount, 0, self._log_most))
+
+
+class DampingState(State):
+    log_damping: np.ndarray = entry("params")
+
+
+class DominantDamping(Heuristic):
+    """Divides a hidden matrix's rate by the square of its excess in |g| |w| over all other matrices together.
+
+    |g| |w| bounds what a relative change of a parameter does to the loss.
+    """
+
+    name = "dominant_damping"
+    state: DampingState
+
+    def __init__(self, params: Sequence[Param], members: int, constants: HeuristicSettings) -> None:
+        self._matrices, self._hidden = ~membership(params, "vector"), membership(params, "hidden")
+        self._constants, self.state = constants, DampingState(members, params=len(params))
+
+    def decide(self, evidence: Evidence) -> None:
+        sums = Sums(*evidence.sums.transpose(2, 0, 1))
+        sensitivity = np.sqrt(sums.gg * sums.ww)
+        others = (sensitivity * self._matrices).sum(1, keepdims=True) - sensitivity
+        excess = ratio(sensitivity * self._hidden, self._constants.dominance * others)
+        damping = np.clip(excess**2, 1, self._constants.most_damping)
+        self.state.log_damping[evidence.rows] = np.log(damping)[evidence.rows]
+
+    def adjust(self, adjustment: Adjustment) -> None:
+        adjustment.log_damping += self.state.log_damping

@@ -1,0 +1,76 @@
+"""How often a run meets the same examples again. A run that does can overfit, which no training statistic shows."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from lhopt_env.observers.ranks import Ranks
+from lhopt_env.observers.state import State, entry
+from lhopt_env.observers.statistics import ratio
+from lhopt_env.optim.control.clock import Clock
+from lhopt_env.optim.heuristics.base import Heuristic
+from lhopt_env.optim.params import Param, trainable_size
+from lhopt_env.policy.constants import HeuristicSettings
+
+
+class RepeatState(State):
+    marks: np.ndarray = entry("marks")
+    """Each is a fingerprint plus 1, so that 0 is none."""
+    visits: np.ndarray = entry("marks")
+    watched: np.ndarray = entry()
+    batch: np.ndarray = entry()
+    rate: np.ndarray = entry()
+    """Passes over the data per step."""
+
+
+class Repeats(Heuristic):
+    """Marks some examples of the first steps, and counts the later steps in which each appears."""
+
+    name = "repeats"
+    state: RepeatState
+
+    def __init__(self, params: Sequence[Param], members: int, constants: HeuristicSettings) -> None:
+        self._weights, self._constants = trainable_size(params), constants
+        self.state = RepeatState(members, marks=constants.marked_examples)
+
+    @property
+    def watching(self) -> np.ndarray:
+        return self.state.rate * self.state.watched < self._constants.enough_passes
+
+    def see(self, rows: np.ndarray, examples: np.ndarray, ranks: Ranks | None = None) -> None:
+        """Takes the fingerprints of a step that `rows` share. All `ranks` must call."""
+        state, rows = self.state, rows & self.watching
+        if not np.count_nonzero(rows):
+            return
+        examples = examples + 1.0
+        examples.sort()
+        found = examples.searchsorted(state.marks, "right") > examples.searchsorted(state.marks)
+        if ranks is not None:
+            found = ranks.sum(found) > 0
+        if np.count_nonzero(marking := rows & (state.watched < self._constants.marking_steps)):
+            self._mark(marking, np.unique(examples if ranks is None else np.concatenate(ranks.gather(examples))))
+        state.watched += rows
+        state.visits += found & rows[:, None]
+        if np.count_nonzero(state.visits):
+            # The middle half ignores the few examples that are common in any data, such as a blank line.
+            taken, place = (state.marks > 0).sum(1, keepdims=True), np.arange(state.marks.shape[1])[::-1]
+            middle = (place >= taken // 4) & (place < taken - taken // 4)
+            state.rate = ratio((np.sort(state.visits) * middle).sum(1), middle.sum(1) * state.watched)
+
+    def _mark(self, rows: np.ndarray, examples: np.ndarray) -> None:
+        state = self.state
+        state.batch[rows] += len(examples) / self._constants.marking_steps
+        for member in np.flatnonzero(rows & (state.marks[:, -1] == 0)):
+            marks = state.marks[member]
+            taken = np.count_nonzero(marks)
+            new = np.setdiff1d(examples, marks)[: len(marks) - taken]
+            marks[taken : taken + len(new)] = new
+
+    def readings(self, clock: Clock) -> dict[str, np.ndarray]:
+        state = self.state
+        rate = state.rate * (state.rate * state.watched < self._constants.every_step * (state.watched - 1))
+        return {
+            "log-passes": np.log1p(rate * clock.state.steps),
+            "log-planned-passes": np.log1p(ratio(rate * clock.state.steps, clock.progress)),
+            "log-weights-per-example": np.log1p(ratio(self._weights * rate, state.batch)),
+        }

@@ -1,0 +1,28 @@
+"""The update rules, and which of them each parameter gets."""
+
+import torch
+
+from lhopt_env.optim.params import Param
+from lhopt_env.optim.rules.adam import Adam
+from lhopt_env.optim.rules.base import Rule
+from lhopt_env.optim.rules.muon import Muon
+from lhopt_env.optim.rules.sgd import PlainSgd, Sgd
+from lhopt_env.optim.rules.shampoo import Shampoo
+from lhopt_env.optim.settings import OptimSettings
+
+# A larger table of words has gradients in few of its rows, which a fixed RMS would push far too hard.
+LARGEST_VOCABULARY = 4096
+# From this many weights on, Shampoo's state is no larger than AdamW's. Below, it spends a few MB to be better.
+COMPACT_FROM = 250_000
+
+
+def rule_for(param: Param, settings: OptimSettings, weights: int) -> Rule:
+    """For a parameter of a model with so many `weights`."""
+    if settings.rule == "sgd":
+        return Sgd() if settings.scale_free else PlainSgd()
+    if settings.rule == "muon" and param.role == "hidden":
+        return Muon(param.matrix, getattr(torch, settings.muon_dtype) if settings.muon_dtype else None)
+    vocabulary = param.role != "hidden" and param.matrix[0] > LARGEST_VOCABULARY
+    if settings.rule == "shampoo" and param.role != "vector" and min(param.matrix) >= 2 and not vocabulary:
+        return Shampoo.of(param.matrix, param.matrices, compact=weights >= COMPACT_FROM)
+    return Adam()

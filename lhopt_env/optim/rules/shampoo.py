@@ -1,0 +1,176 @@
+"""The rule `shampoo`: KL-Shampoo (Lin et al. 2025) with Nesterov momentum, at Muon's fixed size of update."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from lhopt_env.devices import exact_products
+from lhopt_env.optim.rules.base import Context, Rule
+
+# Larger blocks whiten better, and cost their size in time and memory per weight.
+LARGEST_BLOCK = 128
+# The weight of each gradient in the Gram matrices.
+GRAM_MIX = 0.05
+# Added to eigenvalues whose mean is 1, so that no direction is raised more than a hundredfold.
+DAMPING = 1e-4
+# Steps between new preconditioners. Thirty cost a tenth of the speed-up, and two gained nothing.
+REFRESH_STEPS = 10
+# Updates that get new preconditioners in any case, since the first Gram matrices change fast.
+FIRST_REFRESHES = 4
+UPDATE_RMS = 0.2
+
+
+def inverse_root(matrices: Tensor) -> Tensor:
+    """A^(-1/2) for `[blocks, size, size]` whose eigenvalues are at least `DAMPING`, and about 1 on average.
+
+    This is the coupled Newton-Schulz iteration (Higham 1997), with each step stretched to suit the known range of
+    eigenvalues. Unlike `eigh` it is all batched products, and cannot raise on one member's bad values.
+    """
+    y = matrices
+    scale = 1.01 * torch.linalg.matrix_norm(y, keepdim=True)
+    identity = torch.eye(y.shape[-1], dtype=y.dtype, device=y.device)
+    y, z, lowest = y / scale, identity, math.sqrt(DAMPING / (1.6 * y.shape[-1]))
+    while lowest < 0.999:
+        # A longer stretch would fold the largest eigenvalues to near zero, and lose their digits.
+        stretch = min(1.55, math.sqrt(3 / (1 + lowest + lowest**2)))
+        linear, cubic = 1.5 * stretch, 0.5 * stretch**3
+        lowest *= linear - cubic * lowest**2
+        if z is identity:
+            z = factor = torch.add(linear * identity, y, alpha=-cubic)
+        else:
+            factor = torch.baddbmm(identity, z, y, beta=linear, alpha=-cubic)
+            z = torch.bmm(factor, z)
+        y = torch.bmm(y, factor) if lowest < 0.999 else y
+    return z / scale.sqrt()
+
+
+def _norms(x: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_(min=1e-30)
+
+
+class Side(NamedTuple):
+    """The rows, or the columns, of a matrix, in equal blocks that each have a Gram matrix and its inverse root.
+
+    Both are kept as `[stack, blocks * size, size]`.
+    """
+
+    length: int
+    blocks: int
+    size: int
+
+    @classmethod
+    def of(cls, length: int, most_numbers: float) -> "Side":
+        blocks = math.ceil(length / LARGEST_BLOCK)
+        while blocks < length and 2 * blocks * math.ceil(length / blocks) ** 2 > most_numbers:
+            blocks += 1
+        return cls(length, blocks, math.ceil(length / blocks))
+
+    @property
+    def padding(self) -> int:
+        return self.blocks * self.size - self.length
+
+    def split(self, x: Tensor) -> Tensor:
+        """`[stack, length, other]` to `[stack * blocks, size, other]`."""
+        return x if self.blocks == 1 else x.reshape(-1, self.size, x.shape[2])
+
+    def whiten(self, root: Tensor, x: Tensor) -> Tensor:
+        """The root times `[stack, length, other]`."""
+        return torch.bmm(root, x) if self.blocks == 1 else torch.bmm(self.split(root), self.split(x)).view(x.shape)
+
+    def add(self, gram: Tensor, x: Tensor, mix: Tensor) -> None:
+        blocks = self.split(x)
+        gram.lerp_(torch.bmm(blocks, blocks.mT).view(gram.shape), mix)
+
+    def root(self, gram: Tensor, count: Tensor) -> Tensor:
+        blocks = gram.view(-1, self.blocks, self.size, self.size)
+        mean = blocks.diagonal(dim1=2, dim2=3).mean((1, 2)).clamp_(min=1e-36)
+        # The first few gradients span few directions, and say nothing of the others.
+        seen = count[..., None, None]
+        damping = torch.eye(self.size, dtype=gram.dtype, device=gram.device) * (DAMPING + 0.5 / seen**2)
+        return inverse_root((blocks / mean[:, None, None, None] + damping).flatten(0, 1)).view(gram.shape)
+
+
+def _as_matrix(x: Tensor, left: Side, right: Side) -> Tensor:
+    matrix = x.reshape(-1, left.length, right.length)
+    return F.pad(matrix, (0, right.padding, 0, left.padding)) if left.padding or right.padding else matrix
+
+
+def _estimate(left: Side, right: Side, gradient: Tensor, count: Any, momentum_mix: Any, *state: Tensor) -> None:
+    """Takes the gradient into the Gram matrices."""
+    left_root, right_root, left_gram, right_gram = state
+    g = _as_matrix(gradient, left, right)
+    size = _norms(g)
+    mix = (count.reciprocal().clamp_(min=GRAM_MIX) * (momentum_mix > 0))[..., None]
+    by_right, by_left = right.whiten(right_root, g.mT), left.whiten(left_root, g)
+    left.add(left_gram, by_right.mul_(size / _norms(by_right)).mT, mix)
+    right.add(right_gram, by_left.mul_(size / _norms(by_left)).mT, mix)
+
+
+def _precondition(left: Side, right: Side, ahead: Tensor, left_root: Tensor, right_root: Tensor) -> Tensor:
+    u = left.whiten(left_root, right.whiten(right_root, _as_matrix(ahead, left, right).mT).mT)
+    if left.padding or right.padding:
+        u = u[:, : left.length, : right.length]
+    return u.div_(_norms(u).div_(UPDATE_RMS * (left.length * right.length) ** 0.5)).reshape(ahead.shape)
+
+
+def _look_ahead(ahead: Tensor, momentum: Tensor, mix: Any) -> None:
+    """Takes a gradient into the momentum, and turns it into the Nesterov momentum."""
+    torch.lerp(momentum.lerp_(ahead, mix), ahead, mix, out=ahead)
+
+
+@dataclass(frozen=True)
+class Shampoo(Rule):
+    """u = P N Q at an RMS of 0.2, where N is the Nesterov momentum.
+
+    P and Q are the inverse roots of running means of (G Q)(G Q)' and (P G)'(P G), with G Q and P G scaled to the norm
+    of G. Each side is thus estimated in the space that the other has whitened.
+    """
+
+    left: Side
+    right: Side
+    matrices: int
+
+    @classmethod
+    def of(cls, matrix: tuple[int, int], matrices: int, compact: bool) -> "Shampoo":
+        """With `compact`, blocks shrink until they hold one number per weight."""
+        most_numbers = math.prod(matrix) / 2 if compact else math.inf
+        return cls(Side.of(matrix[0], most_numbers), Side.of(matrix[1], most_numbers), matrices)
+
+    def extra_state(self) -> dict[str, tuple[int, ...]]:
+        sides = {"left": self.left, "right": self.right}
+        shapes = {name: (self.matrices * side.blocks * side.size, side.size) for name, side in sides.items()}
+        return {f"{name}_{part}": shape for name, shape in shapes.items() for part in ("gram", "root")}
+
+    def next_refresh(self, steps: np.ndarray, count: np.ndarray) -> np.ndarray:
+        # Counting steps keeps a stack's members in time, however they accumulate.
+        return (steps // REFRESH_STEPS + 1) * REFRESH_STEPS * (count >= FIRST_REFRESHES)
+
+    def direction(self, gradient: Tensor, state: dict[str, Tensor], context: Context) -> Tensor:
+        k, kernels, stale, sides = context.k, context.kernels, context.stale, (self.left, self.right)
+        tensors = [state["left_root"], state["right_root"], state["left_gram"], state["right_gram"]]
+        ahead, count, mix = gradient * k.scale, k.count, k.mix
+        each = ahead
+        if self.matrices > 1:
+            each, *tensors = (tensor.unflatten(1, (self.matrices, -1)).flatten(0, 1) for tensor in (ahead, *tensors))
+            count, mix = (column.repeat_interleave(self.matrices, 0) for column in (count, mix))
+            if stale is not None:
+                stale = (stale[:, None] * self.matrices + torch.arange(self.matrices, device=stale.device)).flatten()
+        if 1 in context.counts:
+            # A run that has just begun has zero roots, and starts from the identity.
+            for side, root in zip(sides, tensors, strict=False):
+                diagonal = root.view(-1, side.size, side.size).diagonal(dim1=1, dim2=2)
+                diagonal.add_(diagonal == 0)
+        kernels.across_members(_estimate, *sides, each, count, mix, *tensors)
+        if stale is not None:
+            with exact_products():
+                for side, root, gram in zip(sides, tensors[:2], tensors[2:], strict=True):
+                    found = kernels.across_members(Side.root, side, gram.index_select(0, stale), count[stale])
+                    root.index_copy_(0, stale, found)
+        kernels.along_rows(_look_ahead, ahead, state["momentum"], k.mix)
+        u = kernels.across_members(_precondition, *sides, each, *tensors[:2])
+        return u if self.matrices == 1 else u.reshape(ahead.shape)

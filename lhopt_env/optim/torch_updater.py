@@ -1,0 +1,109 @@
+"""Any optimiser of `torch.optim`'s kind, in the place of our own rules."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lhopt_env.optim.buckets import Bucket
+from lhopt_env.optim.params import Gradients, Param
+from lhopt_env.optim.rules.base import PLAIN, Rule
+from lhopt_env.optim.settings import OptimSettings
+from lhopt_env.optim.updater import Updater
+
+# Where optimisers keep beta two, if not in "betas".
+_BETA_TWO = ("alpha", "rho")
+# An optimiser that starts with no momentum at all makes no buffer for it, and fails once it is raised.
+_LEAST_MOMENTUM = 1e-12
+
+
+class Outside(Rule):
+    """The state is the outside optimiser's. Its direction is read from what it does to the weights."""
+
+    buffers = ()
+
+
+def _build(factory: Any, tensors: Sequence[Tensor]) -> torch.optim.Optimizer:
+    """A group for each tensor, so that each can have hyperparameters of its own."""
+    rate = inspect.signature(factory).parameters.get("lr")
+    needed = {"lr": 1e-3} if rate is not None and rate.default is rate.empty else {}
+    optimizer = factory(list(tensors), **needed)
+    if not isinstance(optimizer, torch.optim.Optimizer) or "lr" not in optimizer.param_groups[0]:
+        raise ValueError(f"A rule must make a torch optimiser with an 'lr' in its groups, not {optimizer!r:.80}.")
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise ValueError("LBFGS evaluates the loss by itself, so it cannot be a rule that is given gradients.")
+    groups = {tensor: group for group in optimizer.param_groups for tensor in group["params"]}
+    optimizer.param_groups = [groups[tensor] | {"params": [tensor]} for tensor in tensors if tensor in groups]
+    return optimizer
+
+
+class TorchUpdater(Updater):
+    """For one member. `settings` holds the optimiser's own starting values, which the agent's moves multiply."""
+
+    def __init__(self, params: Sequence[Param], settings: OptimSettings) -> None:
+        super().__init__(params, 1, settings, PLAIN)
+        # The optimiser is given stand-ins, so that the user's gradients and 16-bit weights are left as they are.
+        self._proxies = {
+            i: torch.nn.Parameter(p.weight.detach()) for i, p in enumerate(params) if p.is_float and p.size
+        }
+        self.optimizer = _build(settings.rule, list(self._proxies.values()))
+        self._moved = {action.prefix.name for action in settings.all_actions}
+        group = self.optimizer.param_groups[0]
+        betas = group.get("betas") or (group.get("momentum"), next((group[k] for k in _BETA_TWO if k in group), None))
+        own = {"momentum": betas[0], "adam_beta_two": betas[1], "adam_eps": group.get("eps"), "lr": group["lr"]}
+        own["weight_decay"] = group.get("weight_decay", 0.0)
+        given = settings.model_dump(include={"lr", "weight_decay"}, exclude_none=True)
+        self.settings = settings.model_copy(update={k: v for k, v in own.items() if isinstance(v, int | float)} | given)
+
+    def _choose_rules(self) -> list[Rule]:
+        return [Outside()] * len(self._params)
+
+    def _set(self, group: dict[str, Any], values: dict[str, float]) -> None:
+        first, second = 1 - values["momentum"], 1 - values["adam-beta-two"]
+        wanted: dict[str, Any] = {"weight_decay": values["weight-decay"], "eps": values["adam-eps"]}
+        if "momentum" in self._moved:
+            wanted["momentum"] = max(first, _LEAST_MOMENTUM)
+        if group.get("betas"):
+            group["betas"] = (first, second, *group["betas"][2:])
+        else:
+            wanted |= dict.fromkeys(_BETA_TWO, second) if "adam-beta-two" in self._moved else {}
+        group |= {key: value for key, value in wanted.items() if isinstance(group.get(key), int | float)}
+
+    def update(
+        self, gradients: Gradients, scale: np.ndarray, due: np.ndarray, rates: np.ndarray, values: Any, *unused: Any
+    ) -> None:
+        # The statistics correct the momentum's bias by this.
+        self.state.correction += values["momentum"] * (1 - self.state.correction)
+        groups = {group["params"][0]: group for group in self.optimizer.param_groups}
+        for index, proxy in self._proxies.items():
+            proxy.data, gradient = self._params[index].weight.detach(), gradients[index]
+            proxy.grad = None if gradient is None else gradient * scale[0, index]
+            if proxy in groups:
+                groups[proxy]["lr"] = float(rates[0, index])
+                self._set(groups[proxy], {name: float(value[0, index]) for name, value in values.items()})
+        before = [bucket.sketch(bucket.context.weights()).clone() for bucket in self.buckets]
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        for bucket, old in zip(self.buckets, before, strict=True):
+            rate = old.new_tensor(np.maximum(rates[0, bucket.indices, None], 1e-30))
+            bucket.state["direction"].copy_(old.sub_(bucket.sketch(bucket.context.weights())).div_(rate))
+
+    def momentum(self, bucket: Bucket) -> Tensor:
+        states = [self.optimizer.state.get(self._proxies[index], {}) for index in bucket.indices]
+        # torch's "momentum_buffer" is a sum, and its "exp_avg" a mean.
+        mix = 1 - self.optimizer.param_groups[0].get("momentum", 0.0)
+        found = [
+            s["momentum_buffer"] * mix if s.get("momentum_buffer") is not None else s.get("exp_avg") for s in states
+        ]
+        return bucket.sketch(bucket.stack(found))
+
+    def continue_from(self, earlier: Any) -> None:
+        for index in earlier._proxies:
+            self.own_state(index).update(earlier.own_state(index))
+
+    def own_state(self, index: int) -> dict[str, Any]:
+        """The outside optimiser's state for a parameter, not copied."""
+        return self.optimizer.state[self._proxies[index]] if index in self._proxies else {}

@@ -1,0 +1,85 @@
+"""The one sampler: from the tensors of two consecutive steps to the `Snapshot` that trackers read."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lhopt_env.observers.shards import Shards
+from lhopt_env.observers.state import State, entry
+from lhopt_env.observers.statistics import ratio
+from lhopt_env.observers.sums import Sums, arrange, by_scope, dot_products, in_units_of, with_optional
+from lhopt_env.observers.trackers import Snapshot
+
+SIZE, UU, WW = map(Sums._fields.index, ("size", "uu", "ww"))
+
+
+class Sample(NamedTuple):
+    """Some tensors of one size at one step."""
+
+    indices: Sequence[int]
+    five: Sequence[Tensor]
+    """g, p, m, u and w, each `[tensors * members, values]`."""
+    size: float
+    """The weights of one tensor that the values stand for."""
+    scale: float = 1.0
+    """The factor on their sums, where the values are a subset."""
+
+
+class SamplerState(State):
+    sums: np.ndarray = entry("tensors", len(Sums._fields))
+    first_ww: np.ndarray = entry("tensors")
+
+
+class Sampler:
+    def __init__(
+        self, sizes: Sequence[int], members: int, needs: Collection[str], threshold: float, shards: Shards | None
+    ) -> None:
+        self._sizes, self._members = np.maximum(sizes, 1), members
+        self._needs, self._threshold, self._shards = needs, threshold, shards
+        self.state = SamplerState(members, tensors=len(sizes))
+
+    def start(self, ww: np.ndarray, where: np.ndarray) -> None:
+        """Notes the `[members, tensors]` sums of squared weights that growth is measured from."""
+        np.copyto(self.state.first_ww, ww, where=where)
+
+    def measure(self, samples: Iterable[Sample], dots: Callable[..., Tensor] = dot_products) -> np.ndarray:
+        """`[members, tensors, sums]` of one step, in one transfer to the host and one all-reduce."""
+        sums, rows, described = np.zeros_like(self.state.sums), [], []
+        for indices, five, size, scale in samples:
+            g, p, _, u, _ = five
+            rows.append(with_optional(dots(*five), g, p, u, self._needs, self._threshold))
+            described += [(index, size, scale) for index in indices]
+        if rows:
+            order, sizes, scales = map(np.array, zip(*described, strict=True))
+            measured = torch.cat(rows).cpu().double().numpy().reshape(len(order), self._members, -1)
+            found = arrange(measured.transpose(1, 0, 2) * scales[:, None], sizes, self._needs)
+            if self._shards is not None:
+                found[0, :, SIZE + 1 :] = self._shards.add_up(found[0, :, SIZE + 1 :], order.tolist())
+            sums[:, order] = found
+        return sums
+
+    def add(self, sums: np.ndarray, gradient_norm: np.ndarray, rows: np.ndarray) -> None:
+        """Adds what `measure` gave for `rows`, with the gradients in units of `[members]` norms."""
+        self.state.sums[rows] += in_units_of(gradient_norm[rows], sums[rows])
+
+    def forget(self, rows: np.ndarray, memory: float) -> None:
+        self.state.sums[rows] *= memory
+
+    @property
+    def sampled(self) -> np.ndarray:
+        """`[members, tensors]`: which have had a gradient in a sample."""
+        return self.state.sums[..., SIZE] > 0
+
+    def snapshot(
+        self, sums: np.ndarray, scopes: np.ndarray, rates: np.ndarray, added_ww: Any = 0.0, **others: Any
+    ) -> Snapshot:
+        """For `[tensors, scopes]` memberships. Each squared weight counts as larger by `added_ww`, now and at first."""
+        added = added_ww * sums[..., SIZE]
+        first_ww = self.state.first_ww * ratio(sums[..., SIZE], self._sizes) + added
+        sums = sums.copy()
+        sums[..., WW] += added
+        steps, no_actions = (rates**2 * sums[..., UU]) @ scopes, np.zeros((self._members, 0))
+        return Snapshot(by_scope(sums, scopes), steps, first_ww @ scopes, {}, no_actions, {})._replace(**others)
