@@ -1,17 +1,19 @@
 """`lhopt bench`: how much training one untuned run saves, against optimisers that were tuned."""
 
 import asyncio
-import os
+import pickle
+import tempfile
 from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any, Literal
 
+import cloudpickle
 from pydantic import Field
 from tqdm import tqdm
 
-from lhopt_env import Policy
 from lhopt_env.agents.workers import open_workers
-from lhopt_env.benchmarks.cache import SHIPPED
+from lhopt_env.benchmarks.cache import SHIPPED, check_store
+from lhopt_env.benchmarks.identity import digest, neighbours_hash, source_hash
 from lhopt_env.benchmarks.methods import METHODS, Bench, choose_methods
 from lhopt_env.benchmarks.peers import optional
 from lhopt_env.benchmarks.report import render
@@ -22,6 +24,9 @@ from lhopt_env.benchmarks.suites import SUITES, split_of, suite_of
 from lhopt_env.benchmarks.tables import as_markdown
 from lhopt_env.devices import usable
 from lhopt_env.files import write_atomically
+from lhopt_env.policy.agent import Agent
+from lhopt_env.policy.loading import load_agent
+from lhopt_env.references import is_reference
 from lhopt_env.settings import Settings
 from lhopt_env.tasks.registry import fixed_tasks
 from lhopt_env.tasks.suites.sources import cache_folder
@@ -33,13 +38,13 @@ class BenchSettings(Settings):
     out: Path
     """The folder for results.json and report.html."""
     policy: str = "default"
-    """A policy file, or the name of a shipped policy."""
-    suite: Literal["smoke", "standard", "far"] | None = None
+    """A policy file, the name of a shipped policy, or your own agent as mine.py:name."""
+    suite: Literal["smoke", "standard", "wild", "far"] | None = None
     """The tasks to run. By default standard, unless tasks are named."""
     task: tuple[str, ...] = ()
-    """Tasks to run instead of a suite: built-in names, or mine.py:name."""
+    """Tasks to run instead of a suite: built-in names, or mine.py:name. A family gives a few fixed tasks."""
     split: Literal["all", "development", "test"] = "all"
-    """The part of the standard suite to run. Choose between policies on development only."""
+    """The part of the standard or the wild suite to run. Choose between policies on development only."""
     methods: tuple[str, ...] = ()
     """Methods or groups: policy, peers, agents, controls, stress, accumulation, instrument, all. By default the
     policy and the suite's peers."""
@@ -56,7 +61,7 @@ class BenchSettings(Settings):
     stored: bool = True
     """Use the peers' results that come with the package."""
     store: Path | None = None
-    """Also write each built-in task's runs to this folder, in the form that comes with the package."""
+    """Also add the peers' runs on each built-in task to this folder, in the form that comes with the package."""
     overwrite: bool = False
     """Replace results that are already in the output folder."""
 
@@ -67,7 +72,7 @@ def _tasks(settings: BenchSettings) -> list[str]:
     named = list(dict.fromkeys(fixed_tasks(settings.task or SUITES[settings.suite or "standard"].tasks)))
     tasks = [task for task in named if settings.split in ("all", split_of(task))]
     if not tasks:
-        raise ValueError(f"None of the tasks is in the {settings.split} split. Only the standard suite has both.")
+        raise ValueError(f"None of the tasks is in the {settings.split} split. Only standard and wild have both.")
     if settings.store and settings.device != "cpu":
         raise ValueError(f"--store is for runs on the CPU, not on {settings.device!r}. They are cached anyway.")
     if settings.store and (own := [task for task in tasks if ":" in task]):
@@ -87,27 +92,50 @@ def _methods(settings: BenchSettings, tasks: list[str]) -> list[str]:
     return methods
 
 
-def _prepare_output(settings: BenchSettings) -> None:
+def _load_policy(source: str) -> Agent:
+    """It is built once and copied to the workers, so that all runs judge the same agent."""
+    agent = load_agent(source)
+    try:
+        cloudpickle.dumps(agent)
+    except (TypeError, pickle.PicklingError) as error:
+        raise ValueError(f"The agent {source} cannot be sent to the workers: {error}.") from None
+    return agent
+
+
+def _prepare_folder(folder: Path, purpose: str) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        reason = "it is a file" if folder.is_file() else error.strerror
+        raise type(error)(f"{purpose} must be a writable folder, and {folder} is not: {reason}.") from None
+
+
+def _prepare_output(settings: BenchSettings, tasks: list[str]) -> None:
     """Fails before the hours of work, not after them."""
     for path in (settings.out / "results.json", settings.out / "report.html"):
+        if path.is_dir():
+            raise IsADirectoryError(f"{path} is a folder. Choose another --out.")
         if path.exists() and not settings.overwrite:
             raise FileExistsError(f"{path} already exists. Choose another --out, or pass --overwrite.")
-    if settings.out.exists() and not settings.out.is_dir():
-        raise NotADirectoryError(f"--out must be a folder, and {settings.out} is a file.")
-    settings.out.mkdir(parents=True, exist_ok=True)
-    if not os.access(settings.out, os.W_OK):
-        raise PermissionError(f"The folder {settings.out} cannot be written to.")
+    _prepare_folder(cache_folder() / "runs", "The cache, which LHOPT_CACHE moves,")
+    if settings.store:
+        _prepare_folder(settings.store, "--store")
+        for task in tasks:
+            check_store(settings.store / f"{task}.json")
+    _prepare_folder(settings.out, "--out")
 
 
 async def _judge(settings: BenchSettings, runner: Runner, tasks: list[str], methods: list[str], policy: Any) -> Results:
     descriptions = dict(zip(tasks, await asyncio.gather(*map(runner.open, tasks)), strict=True))
-    shared = Bench(runner, descriptions, policy, settings.seeds)
+    own = neighbours_hash(Path(settings.policy.rpartition(":")[0])) if is_reference(settings.policy) else ""
+    shared = Bench(runner, descriptions, policy, settings.seeds, source_hash() + own)
     judged = await asyncio.gather(*(judge_task(shared, task, methods, settings.wall_clock) for task in tasks))
     title = ", ".join(tasks) if settings.task else settings.suite or "standard"
     title += "" if settings.device == "cpu" else f" on {settings.device}"
     return Results(
         title=title if settings.split == "all" else f"{title}, {settings.split} split",
-        policy=None if policy is None else {"name": settings.policy, "digest": policy.digest},
+        policy=None if policy is None else {"name": settings.policy, "digest": digest(policy)},
         made_with=made_with(settings.device),
         summary=[summarise(judged, method) for method in methods],
         comparisons=compare(judged),
@@ -118,8 +146,8 @@ async def _judge(settings: BenchSettings, runner: Runner, tasks: list[str], meth
 def run_benchmark(settings: BenchSettings, pool: Executor) -> Results:
     tasks = _tasks(settings)
     methods = _methods(settings, tasks)
-    policy = Policy.load(settings.policy) if any(METHODS[name].needs_policy for name in methods) else None
-    _prepare_output(settings)
+    policy = _load_policy(settings.policy) if any(METHODS[name].needs_policy for name in methods) else None
+    _prepare_output(settings, tasks)
     # Grids widen as results come in, so the total grows and no time remaining can be told.
     layout = "{n_fmt} jobs done of {total_fmt} known so far [{elapsed}]"
     with tqdm(total=0, bar_format=layout, mininterval=1) as progress:
@@ -138,7 +166,7 @@ def bench(settings: BenchSettings) -> None:
     # A cluster's head need not have the device. Workers that share one would spoil each other's timings.
     if settings.ray is None and usable(settings.device) != "cpu":
         count = count or 1
-    with open_workers(count, settings.ray, tasks=settings.task, device=settings.device) as pool:
+    with open_workers(count, settings.ray, tasks=(*settings.task, settings.policy), device=settings.device) as pool:
         results = run_benchmark(settings, pool)
     print(as_markdown(results))
     print(f"\nWrote {settings.out / 'results.json'} and {settings.out / 'report.html'}")

@@ -30,7 +30,8 @@ class Fingerprint:
     probes: list[float]
 
     def matches(self, other: "Fingerprint") -> bool:
-        return self.exact == other.exact and np.allclose(self.probes, other.probes, rtol=TOLERANCE, atol=0)
+        same = (self.exact, len(self.probes)) == (other.exact, len(other.probes))
+        return same and np.allclose(self.probes, other.probes, rtol=TOLERANCE, atol=0)
 
 
 def _absorb(digest: Any, value: Any) -> None:

@@ -4,13 +4,19 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Annotated
 
 import numpy as np
+from pydantic import BeforeValidator
 from scipy import stats
 
-BUDGETS = (0.125, 0.25, 0.5, 1.0, 2.0, 4.0)
+BUDGETS = (0.125, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0)
 # A ladder that gains less than this share of its loss from a doubling would turn noise into speed-ups.
 LEAST_FALL = 1e-3
+# A ladder must fall up to this budget, or it could not show any gain.
+LEAST_REACH = 2.0
+# Infinite where a run diverged. JSON holds that as null.
+Loss = Annotated[float, BeforeValidator(lambda value: math.inf if value is None else value)]
 
 
 def typical_loss(losses: Sequence[float | None]) -> float:
@@ -25,7 +31,14 @@ class Ladder:
 
     budgets: Sequence[float]
     rates: Sequence[float]
-    losses: Sequence[float]
+    losses: Sequence[Loss]
+
+    @property
+    def falling(self) -> "Ladder":
+        """The rungs before the first one that is not lower than the last."""
+        falls = [after < before - LEAST_FALL * abs(before) for before, after in pairwise(self.losses)]
+        rungs = [*falls, False].index(False) + 1
+        return Ladder(self.budgets[:rungs], self.rates[:rungs], self.losses[:rungs])
 
     @property
     def fault(self) -> str | None:
@@ -33,27 +46,39 @@ class Ladder:
         if len(self.budgets) == 1:
             return "AdamW is tuned at the 1x budget only"
         for budget, loss in zip(self.budgets, self.losses, strict=True):
-            if loss == math.inf:
+            if loss == math.inf and budget <= LEAST_REACH:
                 return f"tuned AdamW diverged at {budget:g}x"
-        for budget, (before, after) in zip(self.budgets, pairwise(self.losses), strict=False):
-            if after >= before - LEAST_FALL * abs(before):
-                return f"tuned AdamW's loss stops falling after {budget:g}x (the task overfits, or is solved)"
+        if (reach := self.falling.budgets[-1]) < LEAST_REACH:
+            return f"tuned AdamW's loss stops falling after {reach:g}x (the task overfits, or is solved)"
         return None
 
+    @property
+    def overfits(self) -> bool:
+        """Whether a longer run ends no lower than one of 1x or less, or is held back by its tuning.
+
+        A best rate that falls as fast as the budget grows takes every run equally far, as stopping early would.
+        """
+        one, rungs = self.budgets.index(1.0), list(zip(self.budgets, self.rates, self.losses, strict=True))
+        best = min(self.losses[: one + 1])
+        longer = [(budget * rate, loss) for budget, rate, loss in rungs[one + 1 :] if loss < math.inf]
+        held_back = bool(longer) and longer[-1][0] <= self.budgets[one - 1] * self.rates[one - 1]
+        return held_back or any(loss >= best - LEAST_FALL * abs(best) for _, loss in longer)
+
     def speed_up(self, loss: float | None) -> float:
-        """The budget at which the ladder reaches `loss`, clipped to its ends. A diverged run gets the lowest.
+        """The budget at which the falling rungs reach `loss`, clipped to their ends. A diverged run gets the lowest.
 
         It is interpolated in log budget and log loss, or in plain loss where the ladder is not all positive.
         """
-        if loss is None:
-            return self.budgets[0]
-        if loss >= self.losses[0] or loss <= self.losses[-1]:
-            return self.budgets[0 if loss >= self.losses[0] else -1]
-        scale = np.log if self.losses[-1] > 0 else np.asarray
-        return float(np.exp(np.interp(scale(loss), scale(self.losses[::-1]), np.log(self.budgets[::-1]))))
+        budgets, losses = self.falling.budgets, self.falling.losses
+        if loss is None or loss >= losses[0]:
+            return budgets[0]
+        if loss <= losses[-1]:
+            return budgets[-1]
+        scale = np.log if losses[-1] > 0 else np.asarray
+        return float(np.exp(np.interp(scale(loss), scale(losses[::-1]), np.log(budgets[::-1]))))
 
     def is_off(self, loss: float | None) -> bool:
-        return loss is None or not self.losses[-1] <= loss <= self.losses[0]
+        return loss is None or not self.falling.losses[-1] <= loss <= self.losses[0]
 
     def loss_ratio(self, loss: float | None) -> float | None:
         """`loss` over tuned AdamW's at 1x: infinite for a diverged run, and `None` unless both are positive."""
@@ -67,7 +92,7 @@ class Ladder:
 class Estimate:
     """A geometric mean, with its 95% interval where there is more than one sample."""
 
-    value: float
+    value: Loss
     low: float | None = None
     high: float | None = None
 

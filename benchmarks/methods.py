@@ -7,20 +7,22 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import cloudpickle
+
+from lhopt_env.benchmarks.identity import digest, source_hash
 from lhopt_env.benchmarks.measure import Ladder, typical_loss
 from lhopt_env.benchmarks.peers import RECIPES
 from lhopt_env.benchmarks.runner import Runner
 from lhopt_env.benchmarks.runs import FRESH_SEEDS, Outcome, Run
-from lhopt_env.benchmarks.steered import FixedAccumulation, Replay, action_names, average_moves, source_hash
+from lhopt_env.benchmarks.steered import FixedAccumulation, Replay, action_names, average_moves
 from lhopt_env.benchmarks.suites import suite_of
 from lhopt_env.benchmarks.tuning import at_rate, mean_loss, nearest_index, search, tune_rate, widen
 from lhopt_env.benchmarks.worker import Description
 from lhopt_env.names import unknown
 from lhopt_env.optim.settings import MOST_ACCUMULATION
+from lhopt_env.policy.agent import Agent
 
 UPDATE_COST = 4.0
-OPTIMISER_CODE = ("observers/*.py", "lhopt_env/optim/*.py", "lhopt_env/policy.py")
-AGENT_CODE = (*OPTIMISER_CODE, "lhopt_env/runs/*.py", "agents/handmade.py")
 
 
 @dataclass(frozen=True)
@@ -31,12 +33,18 @@ class Choice:
 
 @dataclass(frozen=True)
 class Bench:
-    """What all methods share. `seeds` is how many of the scoring seeds are used."""
+    """What all methods share.
+
+    Attributes:
+        seeds: How many of the scoring seeds are used.
+        code: A hash of the source that a steered run executes, ours and the user's.
+    """
 
     runner: Runner
     tasks: dict[str, Description]
     policy: Any
     seeds: int
+    code: str
 
     async def tuned(self, run: Run, start: float) -> Choice:
         return Choice(*await tune_rate(self.runner, run, start, suite_of(run.task).tuning_seeds))
@@ -66,9 +74,11 @@ class Bench:
         seeds = suite_of(task).scoring_seeds[: self.seeds]
         return FRESH_SEEDS[: len(seeds)] if fresh else seeds
 
-    def steered(self, task: str, policy: Any, **settings: Any) -> Run:
-        identity = {"unsteered": dict(self.policy.settings)} if policy is None else {"policy": policy.digest}
-        return Run(task, "lhopt", {**identity, "code": source_hash(*OPTIMISER_CODE), **settings}, policy=policy)
+    def steered(self, task: str, policy: Agent | None, **settings: Any) -> Run:
+        """With no `policy`, the run has only the settings of the one that is judged."""
+        keywords = {"policy": policy, **(self.policy.settings if policy is None else {})}
+        identity = {"unsteered" if policy is None else "policy": digest(keywords), "code": self.code}
+        return Run(task, "lhopt", identity | settings, keywords=cloudpickle.dumps(keywords))
 
 
 Plan = Callable[[Bench, str], Awaitable[Choice]]
@@ -98,7 +108,7 @@ async def _optuna(bench: Bench, task: str) -> Choice:
 
 
 async def _agent(bench: Bench, task: str, agent: str) -> Choice:
-    return Choice(Run(task, "agent", {"agent": agent, "code": source_hash(*AGENT_CODE)}))
+    return Choice(Run(task, "agent", {"agent": agent, "code": source_hash()}))
 
 
 async def _rule_tuned(bench: Bench, task: str) -> Choice:
@@ -132,7 +142,7 @@ async def _blind(bench: Bench, task: str) -> Choice:
     everywhere = [outcome for outcomes in await asyncio.gather(*map(played, bench.tasks)) for outcome in outcomes]
     longest = max((outcome.decisions for outcome in await played(task)), key=len)
     moves = average_moves(everywhere, [made["progress"] for made in longest], len(action_names(bench.policy)))
-    return Choice(bench.steered(task, Replay(dict(bench.policy.settings), moves)))
+    return Choice(bench.steered(task, Replay(bench.policy.settings, moves)))
 
 
 async def _fixed_accumulation(bench: Bench, task: str) -> Choice:
@@ -173,6 +183,7 @@ METHODS = {
     "adamw-1e-3": Method("AdamW at 1e-3", "peers", partial(_untuned, kind="adamw", lr=1e-3)),
     "adamw": Method("AdamW, tuned", "peers", Bench.adamw),
     "muon": Method("Muon, tuned", "peers", partial(_tuned, kind="muon", over_adamw=1)),
+    "soap": Method("SOAP, tuned", "peers", partial(_tuned, kind="soap", over_adamw=1), "pytorch_optimizer"),
     "sgd": Method("SGD with momentum, tuned", "peers", _sgd),
     "schedule-free": Method(
         "Schedule-Free AdamW, tuned", "peers", partial(_tuned, kind="schedule-free", over_adamw=2), "schedulefree"
@@ -199,7 +210,7 @@ METHODS = {
 }
 # Each pair is reported as the first's speed-up over the second's, when both were run.
 COMPARISONS = (
-    *(("policy", name) for name in ("muon", "rule-single-rate", "rule-tuned", "blind")),
+    *(("policy", name) for name in ("muon", "soap", "rule-single-rate", "rule-tuned", "blind")),
     *((name, "policy") for name, method in METHODS.items() if method.group == "stress"),
     ("costly-updates", "fixed-accumulation"),
 )

@@ -18,6 +18,7 @@ ADAM = {**SCHEDULE, "beta1": 0.9, "beta2": 0.99, "decay": 0.01}
 RECIPES: dict[str, dict[str, Any]] = {
     "adamw": ADAM,
     "muon": {**ADAM, "momentum": 0.95},
+    "soap": {**ADAM, "frequency": 10, "longest_side": 1024},
     "sgd": {**SCHEDULE, "momentum": 0.9},
     "schedule-free": ADAM,
     "prodigy": {**ADAM, "lr": 1.0},
@@ -95,6 +96,15 @@ class Prodigy(Peer):
             return [optional("prodigyopt").Prodigy(self.weights, **self.adam, safeguard_warmup=True)]
 
 
+class SOAP(Peer):
+    """Vyas et al. (2024), as pytorch-optimizer has it. A side that is too long, a vocabulary's, is not rotated."""
+
+    def build(self, model: nn.Module) -> list[Any]:
+        every, longest = self.settings["frequency"], self.settings["longest_side"]
+        soap = optional("pytorch_optimizer").SOAP
+        return [soap(self.weights, **self.adam, precondition_frequency=every, max_precondition_dim=longest)]
+
+
 class ScheduleFree(Peer):
     def build(self, model: nn.Module) -> list[Any]:
         warmup = round(self.settings["warmup"] * self.steps)
@@ -161,6 +171,7 @@ class Muon(Peer):
 PEERS: dict[str, type[Peer]] = {
     "adamw": AdamW,
     "muon": Muon,
+    "soap": SOAP,
     "sgd": SGD,
     "schedule-free": ScheduleFree,
     "prodigy": Prodigy,

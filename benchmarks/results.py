@@ -13,13 +13,16 @@ from typing import Any
 import psutil
 import pydantic_core
 
-from lhopt_env.benchmarks.measure import Estimate, Ladder, estimate
+from lhopt_env.benchmarks.measure import Estimate, Ladder, Loss, estimate
 from lhopt_env.benchmarks.methods import COMPARISONS, METHODS, Bench
 from lhopt_env.benchmarks.runs import Outcome
 from lhopt_env.benchmarks.suites import split_of
 
-FORMAT = 1
-LIBRARIES = ("lhopt-env", "torch", "numpy", "gymnasium", "schedulefree", "prodigyopt", "optuna", "transformers")
+FORMAT = 2
+LIBRARIES = (
+    *("lhopt-env", "torch", "numpy", "gymnasium"),
+    *("schedulefree", "prodigyopt", "pytorch-optimizer", "optuna", "transformers"),
+)
 
 
 @dataclass(frozen=True)
@@ -66,12 +69,28 @@ class TaskResult:
     weights: int
     ladder: Ladder
     no_speed_up: str | None
+    overfits: bool
     methods: dict[str, Entry]
 
 
 @dataclass(frozen=True)
+class WorstLoss:
+    """The task on which a method's loss is highest over tuned AdamW's, in the geometric mean of its seeds."""
+
+    task: str
+    ratio: Loss
+
+
+@dataclass(frozen=True)
 class Summary:
-    """One method over all tasks. `loss_ratio` is over the tasks that have no speed-up."""
+    """One method over all tasks.
+
+    Attributes:
+        worst_task: The one with the lowest speed-up.
+        worst_loss: Among the tasks that do not overfit.
+        worst_overfit_loss: Among those that do.
+        loss_ratio: Over the tasks that have no speed-up.
+    """
 
     method: str
     label: str
@@ -80,6 +99,8 @@ class Summary:
     wall_clock_speed_up: Estimate | None
     worst_task: str | None
     worst_speed_up: float | None
+    worst_loss: WorstLoss | None
+    worst_overfit_loss: WorstLoss | None
     loss_ratio: Estimate | None
     tuning_runs: float
     runs: int
@@ -158,7 +179,13 @@ async def judge_task(bench: Bench, task: str, methods: Sequence[str], timed: boo
     )
     about = bench.tasks[task]
     by_name = dict(zip(methods, entries, strict=True))
-    return TaskResult(task, split_of(task), about.steps, about.weights, ladder, ladder.fault, by_name)
+    return TaskResult(task, split_of(task), about.steps, about.weights, ladder, ladder.fault, ladder.overfits, by_name)
+
+
+def worst_loss(tasks: Sequence[TaskResult], method: str, overfits: bool) -> WorstLoss | None:
+    ratios = {task.name: task.methods[method].loss_ratio for task in tasks if task.overfits == overfits}
+    each = (WorstLoss(name, ratio.value) for name, ratio in ratios.items() if ratio)
+    return max(each, key=lambda worst: worst.ratio, default=None)
 
 
 def summarise(tasks: Sequence[TaskResult], method: str) -> Summary:
@@ -174,6 +201,8 @@ def summarise(tasks: Sequence[TaskResult], method: str) -> Summary:
         wall_clock_speed_up=_estimate(timed),
         worst_task=worst,
         worst_speed_up=None if worst is None else means[worst],
+        worst_loss=worst_loss(tasks, method, overfits=False),
+        worst_overfit_loss=worst_loss(tasks, method, overfits=True),
         loss_ratio=_estimate([entries[task.name].loss_ratios for task in tasks if task.no_speed_up]),
         tuning_runs=math.fsum(entry.tuning_runs for entry in entries.values()) / len(entries),
         runs=sum(len(entry.runs) for entry in entries.values()),

@@ -18,7 +18,8 @@ class Run:
         kind: A peer's optimiser, "lhopt" or "agent".
         settings: JSON values.
         budget: A multiple of the task's steps.
-        policy: Steers an "lhopt" run. `settings` must identify it, since it is no part of the key.
+        keywords: For `LHOpt`, the agent among them, pickled with any code of the user's. `settings` must identify
+            them, since they are no part of the key.
         device: Where it runs. Its kind is part of the key, since devices round and draw random numbers differently.
     """
 
@@ -27,7 +28,7 @@ class Run:
     settings: dict[str, Any]
     seed: int = 0
     budget: float = 1.0
-    policy: Any = None
+    keywords: bytes = field(default=b"", repr=False)
     device: str = "cpu"
 
     @property

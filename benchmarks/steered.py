@@ -1,14 +1,12 @@
 """Runs that an agent steers: `LHOpt` in a plain loop, and hand-made agents in the environment."""
 
-import hashlib
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cache
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -19,24 +17,17 @@ from lhopt_env.benchmarks.runs import Outcome, Run
 from lhopt_env.benchmarks.training import curve, finite_or_none, rounded
 from lhopt_env.devices import synchronize
 from lhopt_env.policy.actions import parse_action
+from lhopt_env.policy.agent import Agent
 from lhopt_env.policy.settings import PolicySettings
 from lhopt_env.tasks.job import Job
 from lhopt_env.tasks.task import Task
 
 
-@cache
-def source_hash(*patterns: str) -> str:
-    """Of the installed files that match. In a run's key, it keeps a cached run from outliving the code that made it."""
-    files = (file for pattern in patterns for file in sorted(Path(__file__).parents[1].glob(pattern)))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
-
-
-class Replay:
+class Replay(Agent):
     """Makes given moves, `[decisions, actions]`, whatever it observes."""
 
-    def __init__(self, settings: dict[str, Any], moves: np.ndarray) -> None:
-        self.settings, self._moves, self._made = settings, moves, 0
-        self.digest = hashlib.sha256(repr(settings).encode() + moves.tobytes()).hexdigest()[:24]
+    def __init__(self, settings: Mapping[str, Any], moves: np.ndarray) -> None:
+        self.settings, self._moves, self._made = dict(settings), moves, 0
 
     def act(self, observation: np.ndarray) -> np.ndarray:
         self._made += 1
@@ -54,27 +45,19 @@ def average_moves(outcomes: Sequence[Outcome], progress: Sequence[float], action
     return np.diff(total / len(outcomes), axis=0, prepend=0)
 
 
-@dataclass(frozen=True)
-class FixedAccumulation:
+class FixedAccumulation(Agent):
     """A policy whose moves of the accumulation are dropped."""
 
-    policy: Any
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        return self.policy.settings
-
-    @property
-    def digest(self) -> str:
-        return f"{self.policy.digest}, fixed accumulation"
+    def __init__(self, policy: Agent) -> None:
+        self.policy, self.settings = policy, dict(policy.settings)
 
     def act(self, observation: np.ndarray) -> np.ndarray:
         free = [parse_action(name).prefix.name != "gradient-accumulation" for name in action_names(self.policy)]
         return self.policy.act(observation) * np.array(free)
 
 
-def action_names(policy: Any) -> tuple[str, ...]:
-    return PolicySettings(**policy.settings).actions
+def action_names(policy: Agent) -> tuple[str, ...]:
+    return policy.settings.get("actions", PolicySettings.model_fields["actions"].default)
 
 
 class _WithLoss(nn.Module):
@@ -115,7 +98,7 @@ def train_lhopt(task: Task, run: Run) -> tuple[Outcome, float]:
         task = in_unit(task, settings["weight_scale"])
     job = Job(replace(task, fault_rate=settings.get("fault_rate", task.fault_rate)), run.seed, run.device)
     keywords = {name: settings[name] for name in ("lr", "update_cost", "accumulation") if name in settings}
-    optimizer = LHOpt(job.model, task.steps, policy=run.policy, **settings.get("unsteered", {}), **keywords)
+    optimizer = LHOpt(job.model, task.steps, **cloudpickle.loads(run.keywords) | keywords)
     losses, diverged, start = [], False, time.perf_counter()
     with job.randomness:
         while not (optimizer.finished or diverged):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from lhopt_env.benchmarks.measure import BUDGETS
 from lhopt_env.benchmarks.runs import SCORING_SEEDS, TUNING_SEEDS
-from lhopt_env.tasks.suites import DEVELOPMENT, FAR, TEST
+from lhopt_env.tasks.suites import DEVELOPMENT, FAR, TEST, WILD_DEVELOPMENT, WILD_TEST
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,9 @@ class Suite:
 
 
 SUITES = {
-    "smoke": Suite(("digits-conv", "docs-gru"), ("policy", "adamw-1e-3", "adamw", "muon")),
-    "standard": Suite((*DEVELOPMENT, *TEST), ("policy", "peers")),
+    "smoke": Suite(("digits-conv", "docs-gru"), ("policy", "adamw-1e-3", "adamw", "muon"), BUDGETS[:-1]),
+    "standard": Suite((*DEVELOPMENT, *TEST), ("policy", "peers"), BUDGETS[:-1]),
+    "wild": Suite((*WILD_DEVELOPMENT, *WILD_TEST), ("policy", "adamw-1e-3", "adamw", "soap"), start=16e-3),
     # AdamW is scored on the one seed that it was tuned on, which favours it.
     "far": Suite(tuple(FAR), ("policy", "adamw"), (1.0,), SCORING_SEEDS[:1], SCORING_SEEDS[:1], start=1e-3),
 }
@@ -39,4 +40,4 @@ def suite_of(task: str) -> Suite:
 
 
 def split_of(task: str) -> str:
-    return "test" if task in TEST else "development"
+    return "test" if task in (*TEST, *WILD_TEST) else "development"

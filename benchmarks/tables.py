@@ -8,7 +8,7 @@ from tabulate import tabulate
 
 from lhopt_env.benchmarks.measure import Estimate, typical_loss
 from lhopt_env.benchmarks.methods import METHODS
-from lhopt_env.benchmarks.results import Entry, Results, Summary, TaskResult
+from lhopt_env.benchmarks.results import Entry, Results, Summary, TaskResult, WorstLoss
 
 NOTHING = "-"
 
@@ -30,6 +30,10 @@ def show(estimate: Estimate | None, digits: int = 2) -> str:
     return f"{estimate.value:.{digits}f}{interval}"
 
 
+def _worst(worst: WorstLoss | None) -> str:
+    return NOTHING if worst is None else f"{show(Estimate(worst.ratio))} {worst.task}"
+
+
 def _summary_row(row: Summary) -> dict[str, str]:
     return {
         "Method": row.label,
@@ -38,6 +42,8 @@ def _summary_row(row: Summary) -> dict[str, str]:
         "Test split": NOTHING if row.test_speed_up is None else f"{row.test_speed_up.value:.2f}",
         "Wall-clock": show(row.wall_clock_speed_up),
         "Worst task": NOTHING if row.worst_task is None else f"{row.worst_speed_up:.2f} {row.worst_task}",
+        "Worst loss": _worst(row.worst_loss),
+        "Worst loss, overfitting": _worst(row.worst_overfit_loss),
         "Loss ratio": show(row.loss_ratio, 3),
         "Clipped": NOTHING if row.speed_up is None else f"{row.clipped}/{row.runs}",
         "Diverged": f"{row.diverged}/{row.runs}",
@@ -51,6 +57,8 @@ def _without_empty_columns(title: str, rows: list[dict[str, str]], notes: list[s
 
 def summary_table(results: Results) -> Table:
     notes = ["Geometric means, with 95% intervals over tasks (over seeds for one task). Tuning runs are per task."]
+    if any(row.worst_loss or row.worst_overfit_loss for row in results.summary):
+        notes.append("The worst loss is the highest over tuned AdamW's on any task, with the tasks that overfit apart.")
     if any(row.loss_ratio for row in results.summary):
         notes.append("The loss ratio is over the tasks that have no speed-up.")
     return _without_empty_columns("Against tuned AdamW", [_summary_row(row) for row in results.summary], notes)
@@ -72,14 +80,19 @@ def _cell(entry: Entry) -> str:
     return f"loss x{entry.loss_ratio.value:.3f}" if entry.loss_ratio else f"loss {_loss(entry)}"
 
 
+def _title(task: TaskResult) -> str:
+    marks = [mark for mark, holds in (("test", task.split == "test"), ("overfits", task.overfits)) if holds]
+    return f"{task.name} ({', '.join(marks)})" if marks else task.name
+
+
 def tasks_table(results: Results) -> Table:
-    rows = [
-        [task.name + (" (test)" if task.split == "test" else ""), *map(_cell, task.methods.values())]
-        for task in results.tasks
-    ]
+    rows = [[_title(task), *map(_cell, task.methods.values())] for task in results.tasks]
     meanings = {"*": "A * marks a run that lay off the ladder and was clipped.", "!": "A ! marks a run that diverged."}
     marks = {_marks(entry) for task in results.tasks for entry in task.methods.values() if entry.speed_up}
     notes = [meaning for mark, meaning in meanings.items() if mark in marks]
+    for task in results.tasks:
+        if not task.no_speed_up and (reach := task.ladder.falling.budgets[-1]) < task.ladder.budgets[-1]:
+            notes.append(f"The ladder of {task.name} stops falling at {reach:g}x, and is cut there.")
     for reason in dict.fromkeys(task.no_speed_up for task in results.tasks if task.no_speed_up):
         names = ", ".join(task.name for task in results.tasks if task.no_speed_up == reason)
         notes.append(f"No speed-up for {names}: {reason}. The loss over tuned AdamW's stands instead; lower is better.")

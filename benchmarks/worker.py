@@ -1,6 +1,5 @@
 """What the worker processes do."""
 
-import copy
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -51,8 +50,6 @@ def describe(name: str) -> Description:
 
 
 def _steer(run: Run) -> tuple[Outcome, float]:
-    # A recurrent policy or a replay has state, and each run must start it afresh.
-    run = replace(run, policy=copy.deepcopy(run.policy))
     return (train_lhopt if run.kind == "lhopt" else play_agent)(load_task(run.task), run)
 
 

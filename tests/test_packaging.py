@@ -8,11 +8,14 @@ from pathlib import Path
 
 import pytest
 
+from lhopt_env.benchmarks.identity import source_hash
+
 ROOT = Path(__file__).parents[1]
 INNER = ("observers", "agents", "benchmarks")
 USE = """
 import lhopt_env, lhopt_env.agents.train, lhopt_env.benchmarks.command, observers, agents, benchmarks
 print(lhopt_env.agents.train.__file__, lhopt_env.Policy.load().rule, observers.OWNER, agents.OWNER, benchmarks.OWNER)
+print(lhopt_env.benchmarks.identity.source_hash())
 """
 
 
@@ -47,7 +50,8 @@ def test_an_install_holds_every_file_and_leaves_users_their_names(tmp_path, sour
         own.parent.mkdir(parents=True, exist_ok=True)
         own.write_text("OWNER = 'user'")
     printed = run(sys.executable, "-c", USE, cwd=project, env=os.environ | {"PYTHONPATH": str(site)})
-    assert printed.split() == [str(site / "lhopt_env/agents/train.py"), "shampoo", "user", "user", "user"]
+    expected = [str(site / "lhopt_env/agents/train.py"), "shampoo", "user", "user", "user", source_hash()]
+    assert printed.split() == expected
 
 
 def test_the_benchmarks_run_as_modules_in_a_checkout():

@@ -30,6 +30,7 @@ regression = Task(
     held_out(x[768:], y[768:]),
     steps=24,
 )
+brief = dataclasses.replace(regression, steps=8)
 overfits = dataclasses.replace(
     regression, train=Examples((x[:12], torch.randn(12, 1, generator=generator)), 12), steps=8
 )

@@ -1,3 +1,4 @@
+import json
 from dataclasses import replace
 from functools import partial
 
@@ -33,12 +34,12 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_real_change_to_a_task_misses_the_cache(change, tmp_path):
-    TaskCache(fingerprint(TASK), tmp_path, None).put("run", 1)
+    TaskCache(fingerprint(TASK), tmp_path, None).put("run", {"loss": 1})
     assert TaskCache(fingerprint(replace(TASK, **CHANGES[change])), tmp_path, None).get("run") is None
 
 
 def test_a_refactoring_and_other_rounding_keep_it(tmp_path):
-    TaskCache(fingerprint(TASK), tmp_path, None).put("run", 1)
+    TaskCache(fingerprint(TASK), tmp_path, None).put("run", {"loss": 1})
     same = replace(
         TASK,
         name="renamed",
@@ -46,7 +47,7 @@ def test_a_refactoring_and_other_rounding_keep_it(tmp_path):
         loss=lambda model, batch: TASK.loss(model, batch) * (1 + 3e-7),
     )
     assert fingerprint(same).probes != fingerprint(TASK).probes
-    assert TaskCache(fingerprint(same), tmp_path, None).get("run") == 1
+    assert TaskCache(fingerprint(same), tmp_path, None).get("run") == {"loss": 1}
 
 
 def test_batches_of_any_iterable_are_part_of_the_task():
@@ -59,11 +60,15 @@ def test_batches_of_any_iterable_are_part_of_the_task():
     assert not fingerprint(task).matches(fingerprint(other))
 
 
-def test_a_damaged_entry_is_a_miss(tmp_path):
-    TaskCache(fingerprint(TASK), tmp_path, None).put("run", 1)
-    (entry,) = (path for path in tmp_path.rglob("*.json") if path.name != "task.json")
-    entry.write_text('{"format": 1, "va')
-    assert TaskCache(fingerprint(TASK), tmp_path, None).get("run") is None
+@pytest.mark.parametrize("name", ["task.json", "????????????????????????.json"])
+@pytest.mark.parametrize("content", [b'{"format": 1, "va', b'{"format": 1}', b"[]", b"\xff\x00"])
+def test_a_damaged_or_foreign_file_is_a_miss(tmp_path, name, content):
+    TaskCache(fingerprint(TASK), tmp_path, None).put("run", {"loss": 1})
+    (file,) = tmp_path.rglob(name)
+    file.write_bytes(content)
+    found = TaskCache(fingerprint(TASK), tmp_path, None).get("run")
+    # The task's own file is written again, and its runs are kept.
+    assert found == ({"loss": 1} if name == "task.json" else None)
 
 
 def test_shipped_results_serve_an_empty_cache_for_the_same_task_only(tmp_path):
@@ -72,3 +77,16 @@ def test_shipped_results_serve_an_empty_cache_for_the_same_task_only(tmp_path):
     cache.ship(shipped / "task.json", {})
     assert TaskCache(fingerprint(TASK), tmp_path / "user", shipped).get('a "run"') == {"loss": None}
     assert TaskCache(fingerprint(replace(TASK, steps=5)), tmp_path / "user", shipped).get('a "run"') is None
+
+
+def test_storing_keeps_other_methods_runs_but_not_those_of_a_changed_task(tmp_path):
+    def store(task, *keys):
+        cache = TaskCache(fingerprint(task), tmp_path / "cache", None)
+        for key in keys:
+            cache.put(key, {"loss": 1})
+        cache.ship(tmp_path / "task.json", {})
+        return list(json.loads((tmp_path / "task.json").read_text())["entries"])
+
+    store(TASK, "sgd")
+    assert store(TASK, "adamw", 'lhopt code="abc"') == ["adamw", "sgd"]
+    assert store(replace(TASK, steps=5), "muon") == ["muon"]

@@ -8,11 +8,14 @@ import pytest
 
 from lhopt_env.benchmarks import worker
 from lhopt_env.benchmarks.command import BenchSettings, bench
+from lhopt_env.benchmarks.loading import load_results
 from lhopt_env.benchmarks.methods import METHODS
 from lhopt_env.benchmarks.report import render
+from lhopt_env.benchmarks.runner import Runner
 from lhopt_env.benchmarks.runs import SCORING_SEEDS, Outcome
 from lhopt_env.benchmarks.suites import SUITES
 from lhopt_env.benchmarks.tables import as_markdown
+from lhopt_env.cli import main
 
 
 def test_a_cached_run_is_timed_again(judge, policy_file, monkeypatch):
@@ -47,13 +50,13 @@ def test_every_method_on_a_users_task(judge, policy_file, executed, tmp_path, mo
     assert task.methods["adamw"].step_time_ratio == 1
     in_time = summary["policy"].speed_up.value / policy.step_time_ratio
     assert summary["policy"].wall_clock_speed_up.value == pytest.approx(in_time)
-    assert len(results.comparisons) == 11
+    assert len(results.comparisons) == 12
     for comparison in results.comparisons:
         ratio = summary[comparison.method].speed_up.value / summary[comparison.over].speed_up.value
         assert comparison.ratio.value == pytest.approx(ratio)
 
     written = json.loads((tmp_path / "out/results.json").read_text(), parse_constant=pytest.fail)
-    assert written["format"] == 1
+    assert written["format"] == 2
     assert {"torch", "python"} <= set(written["made_with"]["versions"])
     assert written["tasks"][0]["methods"]["policy"]["runs"][0]["outcome"]["loss"] == policy.runs[0].outcome.loss
     page = (tmp_path / "out/report.html").read_text()
@@ -61,7 +64,7 @@ def test_every_method_on_a_users_task(judge, policy_file, executed, tmp_path, mo
     assert not re.search(r'(src|href)="[^#]', page)
 
 
-def test_a_diverged_run_scores_an_eighth_and_is_never_dropped(judge, monkeypatch):
+def test_a_diverged_run_scores_an_eighth_and_is_never_dropped(judge, monkeypatch, tmp_path):
     execute = worker.execute
     monkeypatch.setattr(worker, "execute", lambda r, timed: (Outcome(None), None) if r.seed == 6 else execute(r, timed))
     results = judge("regression", "overfits", methods=("adamw-fresh",))
@@ -70,6 +73,23 @@ def test_a_diverged_run_scores_an_eighth_and_is_never_dropped(judge, monkeypatch
     assert row.speed_up.value == pytest.approx((first * third / 8) ** (1 / 3))
     assert (row.diverged, row.runs, row.loss_ratio.value) == (2, 6, math.inf)
     assert "A ! marks a run that diverged" in as_markdown(results)
+    assert row.worst_loss.ratio == row.worst_overfit_loss.ratio == math.inf
+    assert load_results(tmp_path / "out/results.json").summary == results.summary
+
+
+def test_the_worst_loss_is_reported_with_the_tasks_that_overfit_apart(judge, tmp_path):
+    results = judge("regression", "brief", "overfits", methods=("adamw-1e-3", "adamw"))
+    assert [task.overfits for task in results.tasks] == [False, False, True]
+    ratios = {}
+    for task in results.tasks:
+        untuned, tuned = (math.prod(run.outcome.loss for run in entry.runs) for entry in task.methods.values())
+        ratios[task.name.rpartition(":")[2]] = (untuned / tuned) ** (1 / 3)
+    row = json.loads((tmp_path / "out/results.json").read_text())["summary"][0]
+    assert ratios["regression"] > ratios["brief"]
+    for key, name in (("worst_loss", "regression"), ("worst_overfit_loss", "overfits")):
+        assert row[key] == {"task": f"{tmp_path}/mine.py:{name}", "ratio": pytest.approx(ratios[name])}
+        for text in (as_markdown(results), (tmp_path / "out/report.html").read_text()):
+            assert f"{ratios[name]:.2f} {row[key]['task']}" in text
 
 
 def test_a_task_that_overfits_gets_a_loss_ratio_and_no_speed_up(judge):
@@ -140,6 +160,19 @@ def test_bad_input_is_named_before_any_run(judge, executed, tasks, settings, mes
     with pytest.raises((ValueError, OSError), match=message):
         judge(*tasks, **settings)
     assert executed == []
+
+
+@pytest.mark.parametrize("spoilt", ["out", "store", "cache", "stored runs", "report"])
+def test_a_place_that_cannot_be_written_is_named_before_any_work(spoilt, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(Runner, "open", pytest.fail)
+    file = tmp_path / {"stored runs": "store/digits-mlp.json", "report": "out/report.html/x"}.get(spoilt, spoilt)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text('{"format": 1}')
+    places = ["--out", str(tmp_path / "out"), "--store", str(tmp_path / "store"), "--overwrite"]
+    assert main(["bench", "--task", "digits-mlp", "--methods", "adamw", *places]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert str(tmp_path / file.relative_to(tmp_path).parts[0]) in line
+    assert file.read_text() == '{"format": 1}'
 
 
 def test_results_are_not_overwritten_unasked(judge, tmp_path):

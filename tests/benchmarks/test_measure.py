@@ -6,19 +6,19 @@ from lhopt_env.benchmarks.measure import BUDGETS, Ladder, estimate
 
 
 def ladder(*losses):
-    return Ladder(BUDGETS, [1e-3] * 6, losses)
+    return Ladder(BUDGETS[: len(losses)], [1e-3] * len(losses), losses)
 
 
 POWER_LAW = ladder(*(2 * budget**-0.3 for budget in BUDGETS))
 
 
-@pytest.mark.parametrize("budget", [0.125, 0.2, 1, 1.5, 2, 3.9, 4])
+@pytest.mark.parametrize("budget", [0.125, 0.2, 1, 1.5, 2, 3.9, 4, 7, 8])
 def test_a_power_law_is_inverted_exactly(budget):
     assert POWER_LAW.speed_up(2 * budget**-0.3) == pytest.approx(budget)
     assert not POWER_LAW.is_off(2 * budget**-0.3)
 
 
-@pytest.mark.parametrize(("loss", "expected"), [(100.0, 0.125), (None, 0.125), (1.0, 4), (-1.0, 4)])
+@pytest.mark.parametrize(("loss", "expected"), [(100.0, 0.125), (None, 0.125), (1.0, 8), (-1.0, 8)])
 def test_runs_off_the_ladder_are_clipped_and_marked(loss, expected):
     assert POWER_LAW.speed_up(loss) == expected
     assert POWER_LAW.is_off(loss)
@@ -35,13 +35,40 @@ def test_losses_below_zero_are_interpolated_linearly_and_have_no_ratio():
     ("losses", "reason"),
     [
         ((6, 5, 4, 3, 3.1, 2), "stops falling after 1x"),
-        ((6, 5, 4, 3, 2, 1.9999), "stops falling after 2x"),
+        ((6, 5, 4, 3, 2.9999, 2), "stops falling after 1x"),
         ((0, 0, 0, 0, 0, 0), "stops falling after 0.125x"),
         ((6, 5, math.inf, 3, 2, 1), "diverged at 0.5x"),
     ],
 )
 def test_a_ladder_that_does_not_keep_falling_says_why(losses, reason):
     assert reason in ladder(*losses).fault
+
+
+@pytest.mark.parametrize("tail", [(1.9999, 1), (2.5, 1), (math.inf, 1)])
+def test_a_ladder_that_falls_to_2x_is_cut_at_its_last_falling_rung(tail):
+    cut = ladder(6, 5, 4.5, 4, 2, *tail)
+    assert cut.fault is None
+    assert cut.speed_up(math.sqrt(8)) == pytest.approx(math.sqrt(2))
+    assert (cut.speed_up(1.5), cut.is_off(1.5), cut.is_off(2.1)) == (2, True, False)
+
+
+@pytest.mark.parametrize(
+    ("losses", "expected"),
+    [
+        ((6, 5, 4, 3, 3.1, 2, 1), True),
+        ((6, 5, 4, 3, 2.9, 3, 3.3), True),
+        ((2, 5, 4, 3, 2.9, 2.8, 2.7), True),
+        ((6, 5, 4, 3, 2, 2.1, 2.2), False),
+        ((6, 6, 6, 3, 2, 1, math.inf), False),
+    ],
+)
+def test_a_task_overfits_if_a_longer_run_ends_no_lower_than_1x(losses, expected):
+    assert ladder(*losses).overfits is expected
+
+
+@pytest.mark.parametrize(("power", "expected"), [(1, True), (0.5, False)])
+def test_a_task_overfits_if_its_best_rate_falls_as_fast_as_the_budget_grows(power, expected):
+    assert Ladder(BUDGETS, [1e-3 / budget**power for budget in BUDGETS], POWER_LAW.losses).overfits is expected
 
 
 def test_the_loss_ratio_is_over_the_1x_rung():

@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+import cloudpickle
 import numpy as np
 import pytest
 import torch
@@ -13,7 +14,7 @@ from lhopt_env.tasks.registry import find_task
 
 def train(policy, **settings):
     task = replace(find_task("digits-mlp"), steps=60)
-    return train_lhopt(task, Run("digits-mlp", "lhopt", settings, policy=policy))[0]
+    return train_lhopt(task, Run("digits-mlp", "lhopt", settings, keywords=cloudpickle.dumps({"policy": policy})))[0]
 
 
 @pytest.mark.parametrize("name", ["digits-conv", "docs-gru"])

@@ -10,6 +10,7 @@ from lhopt_env.benchmarks.fingerprint import Fingerprint
 UNCHECKED = ("far-encoder", "far-language-model", "docs-gru")
 
 
+@pytest.mark.xdist_group("wild")
 @pytest.mark.parametrize("task", sorted(path.stem for path in SHIPPED.glob("*.json") if path.stem not in UNCHECKED))
 def test_the_stored_runs_belong_to_the_task_as_it_is_now(task, monkeypatch):
     monkeypatch.setattr("urllib.request.urlopen", lambda url, **_: pytest.skip(f"{url} is not installed"))

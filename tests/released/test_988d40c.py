@@ -9,10 +9,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from pydantic import TypeAdapter
 
 from lhopt_env import Policy
-from lhopt_env.benchmarks.results import Results
+from lhopt_env.benchmarks.loading import load_results
 from lhopt_env.cli import main
 
 FOLDER = Path(__file__).with_name("988d40c")
@@ -64,4 +63,10 @@ def test_training_resumes_from_the_checkpoint(tmp_path):
 
 def test_the_results_open_whole():
     stored = json.loads((FOLDER / "results.json").read_text())
-    assert json.loads(TypeAdapter(Results).validate_python(stored).to_json()) == stored
+    opened = json.loads(load_results(FOLDER / "results.json").to_json())
+    # Format 2 adds these. The one task overfits, so each method's worst loss is its loss on that task.
+    for row in opened["summary"]:
+        assert row.pop("worst_loss") is None
+        assert row.pop("worst_overfit_loss") == {"task": "digits-conv", "ratio": row["loss_ratio"]["value"]}
+    assert opened["tasks"][0].pop("overfits") is True
+    assert opened | {"format": 1} == stored
