@@ -28,6 +28,11 @@ def upload(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
     return tensor.contiguous().pin_memory().to(device, non_blocking=True)
 
 
+def upload_as(values: np.ndarray, like: Tensor) -> Tensor:
+    """`upload` in another tensor's precision. It is rounded on the host, since some devices have no float64."""
+    return upload(values.astype(_NUMPY[like.dtype]), like.device)
+
+
 def read(tensors: Sequence[Tensor]) -> list[np.ndarray]:
     """Each tensor's values, flat, on the host. They go in one transfer, so that a device is waited for once."""
     if len(tensors) < 2:

@@ -1,8 +1,8 @@
 """Fingerprints of the examples that a model is given, so that a run can tell when its data repeats."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -19,25 +19,35 @@ MOST_EXAMPLES = 4096
 _RANGE = 2**52
 
 
-@cache
-def _multipliers(device: torch.device) -> Tensor:
-    return torch.from_numpy(np.random.RandomState(0).randint(2**62, size=MOST_VALUES, dtype=np.int64) | 1).to(device)
+@lru_cache(maxsize=64)
+def _multipliers(device: torch.device, count: int) -> Tensor:
+    return torch.from_numpy(np.random.RandomState(0).randint(2**62, size=count, dtype=np.int64) | 1).to(device)
 
 
 def fingerprints(arguments: Any) -> Tensor:
     """`[examples]`: a hash of each row of the tensors in `arguments`. Integer sums make it the same on any device."""
-    leaves = [leaf for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, Tensor) and _has_rows(leaf)]
+    leaves = [leaf for leaf in _leaves(arguments) if isinstance(leaf, Tensor) and _has_rows(leaf)]
     if not leaves:
         return torch.zeros(0, dtype=torch.int64)
-    count, device = len(leaves[0]), leaves[0].device
-    total = torch.zeros(min(count, MOST_EXAMPLES), dtype=torch.int64, device=device)
+    count, device, total = leaves[0].shape[0], leaves[0].device, None
     for leaf in leaves:
-        if len(leaf) == count and leaf.device == device:
-            rows = leaf.detach()[:MOST_EXAMPLES].reshape(len(total), -1)
-            rows = rows[:, :: -(-rows.shape[1] // MOST_VALUES)]
+        if leaf.shape[0] == count and leaf.device == device:
+            rows = (leaf.detach() if leaf.requires_grad else leaf).reshape(count, -1)
+            if count > MOST_EXAMPLES or rows.shape[1] > MOST_VALUES:
+                rows = rows[:MOST_EXAMPLES, :: -(-rows.shape[1] // MOST_VALUES)]
             bits = rows.float().view(torch.int32) if rows.is_floating_point() else rows.long()
-            total = (bits * _multipliers(device)[: rows.shape[1]]).sum(1).add_(total, alpha=1_000_003)
-    return (total ^ (total >> 32)) % _RANGE
+            hashes = (bits * _multipliers(device, rows.shape[1])).sum(1)
+            total = hashes if total is None else hashes.add_(total, alpha=1_000_003)
+    assert total is not None
+    return total.bitwise_xor_(total >> 32).bitwise_and_(_RANGE - 1)
+
+
+def _leaves(arguments: Any) -> Sequence[Any]:
+    # Flattening the usual call, of tensors alone, would take longer than hashing it.
+    args, kwargs = arguments if type(arguments) is tuple and len(arguments) == 2 else (None, None)
+    if type(args) is tuple and type(kwargs) is dict and all(type(x) is Tensor for x in (*args, *kwargs.values())):
+        return (*args, *kwargs.values())
+    return pytree.tree_leaves(arguments)
 
 
 def _has_rows(tensor: Tensor) -> bool:

@@ -55,7 +55,8 @@ def from_format_1(run: dict[str, Any], identity: dict[str, Any]) -> dict[str, An
             "log_boost": hyper.get("log_lift", zeros),
         },
         "dominant_damping": {"log_damping": hyper.get("log_damping", zeros)},
-        "repeats": old.get("repeats"),
+        "repeats": "repeats" in old
+        and old["repeats"] | {"done": old["repeats"]["rate"] * old["repeats"]["watched"] >= 12},
     }
     return run | {
         "settings": {"rule": identity["rule"], "actions": identity["actions"]},

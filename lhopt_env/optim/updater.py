@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lhopt_env.devices import upload
+from lhopt_env.devices import upload_as
 from lhopt_env.observers.state import State, entry
 from lhopt_env.optim.buckets import Bucket, group
 from lhopt_env.optim.params import Gradients, Param, trainable_size
@@ -111,12 +111,11 @@ class Updater:
             adam_gain=root / correction,
             eps=np.maximum(eps * root, SMALLEST_EPS),
             sgd_gain=1 / np.maximum(correction * rms, SMALLEST_EPS),
-            count=np.maximum(state.count, 1),
             scale=scale,
         )
         table = self._by_row(np.array(k))
-        for (dtype, device), columns in self._columns.items():
-            columns.copy_(upload(table[..., None].astype(float if dtype == torch.float64 else np.float32), device))
+        for columns in self._columns.values():
+            columns.copy_(upload_as(table[..., None], columns))
         return table
 
     def _by_row(self, values: np.ndarray) -> np.ndarray:
@@ -159,14 +158,14 @@ class Updater:
         for (numbers, _), tensors in fused.items():
             fused_update(tensors, Coefficients(*numbers))
 
-    def _take_stale(self, bucket: Bucket, stale: np.ndarray, steps: np.ndarray) -> Tensor | None:
+    def _take_stale(self, bucket: Bucket, stale: np.ndarray, steps: np.ndarray) -> np.ndarray | None:
         """The bucket's rows whose preconditioners are due."""
         state, own = self.state, bucket.indices
         if not (stale := stale[:, own]).any():
             return None
         later = bucket.rule.next_refresh(steps[:, None], state.count[:, own])
         state.next_refresh[:, own] = np.where(stale, 1e18 if later is None else later, state.next_refresh[:, own])
-        return None if later is None else upload(np.flatnonzero(stale.T), bucket.params[0].weight.device)
+        return None if later is None else stale.T.ravel()
 
     def continue_from(self, earlier: Any) -> None:
         """Takes over what an updater of fewer parameters keeps outside `state` and the parameters."""

@@ -60,5 +60,7 @@ class HeuristicSettings(Settings):
     marking_steps: PositiveInt = 8
     enough_passes: PositiveFloat = 12
     """After this many passes their length is known well enough, and watching ends."""
+    longest_pass: PositiveFloat = 1
+    """Watching also ends if nothing has come back within this share of the budget: so few passes do little harm."""
     every_step: PositiveFloat = 0.9
     """Examples that come back at this share of the steps are a fixed problem, and not repeated data."""

@@ -60,6 +60,8 @@ class PolicySettings(Settings):
     """The starting beta two."""
     adam_eps: float = Field(1e-4, gt=0)
     """The starting epsilon. Less lets Adam blow the rounding errors of a zero gradient up into steps."""
+    refresh_steps: int = Field(10, ge=10, le=10_000)
+    """The most steps between new preconditioners of shampoo. It starts at 10, and grows with the run up to this."""
     scale_free: bool = True
     """Measure epsilon and SGD's step in running gradient sizes, so that the unit of the loss does not matter."""
     relative_decay: float = Field(1e-3, ge=0)

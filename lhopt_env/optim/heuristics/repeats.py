@@ -8,7 +8,7 @@ from lhopt_env.observers.ranks import Ranks
 from lhopt_env.observers.state import State, entry
 from lhopt_env.observers.statistics import ratio
 from lhopt_env.optim.control.clock import Clock
-from lhopt_env.optim.heuristics.base import Heuristic
+from lhopt_env.optim.heuristics.base import Evidence, Heuristic
 from lhopt_env.optim.params import Param, trainable_size
 from lhopt_env.policy.constants import HeuristicSettings
 
@@ -21,6 +21,8 @@ class RepeatState(State):
     batch: np.ndarray = entry()
     rate: np.ndarray = entry()
     """Passes over the data per step."""
+    done: np.ndarray = entry()
+    """Whether watching has ended."""
 
 
 class Repeats(Heuristic):
@@ -35,7 +37,7 @@ class Repeats(Heuristic):
 
     @property
     def watching(self) -> np.ndarray:
-        return self.state.rate * self.state.watched < self._constants.enough_passes
+        return self.state.done == 0
 
     def see(self, rows: np.ndarray, examples: np.ndarray, ranks: Ranks | None = None) -> None:
         """Takes the fingerprints of a step that `rows` share. All `ranks` must call."""
@@ -56,6 +58,7 @@ class Repeats(Heuristic):
             taken, place = (state.marks > 0).sum(1, keepdims=True), np.arange(state.marks.shape[1])[::-1]
             middle = (place >= taken // 4) & (place < taken - taken // 4)
             state.rate = ratio((np.sort(state.visits) * middle).sum(1), middle.sum(1) * state.watched)
+            state.done += rows & (state.rate * state.watched >= self._constants.enough_passes)
 
     def _mark(self, rows: np.ndarray, examples: np.ndarray) -> None:
         state = self.state
@@ -65,6 +68,12 @@ class Repeats(Heuristic):
             taken = np.count_nonzero(marks)
             new = np.setdiff1d(examples, marks)[: len(marks) - taken]
             marks[taken : taken + len(new)] = new
+
+    def decide(self, evidence: Evidence) -> None:
+        state = self.state
+        state.done += (
+            evidence.rows & (state.rate == 0) & (state.watched > self._constants.longest_pass * evidence.clock.budget)
+        )
 
     def readings(self, clock: Clock) -> dict[str, np.ndarray]:
         state = self.state

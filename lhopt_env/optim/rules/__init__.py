@@ -24,5 +24,5 @@ def rule_for(param: Param, settings: OptimSettings, weights: int) -> Rule:
         return Muon(param.matrix, getattr(torch, settings.muon_dtype) if settings.muon_dtype else None)
     vocabulary = param.role != "hidden" and param.matrix[0] > LARGEST_VOCABULARY
     if settings.rule == "shampoo" and param.role != "vector" and min(param.matrix) >= 2 and not vocabulary:
-        return Shampoo.of(param.matrix, param.matrices, compact=weights >= COMPACT_FROM)
+        return Shampoo.of(param.matrix, param.matrices, weights >= COMPACT_FROM, settings.refresh_steps)
     return Adam()

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 
@@ -27,8 +28,6 @@ class Coefficients(NamedTuple):
     """Epsilon, for the variance before its correction."""
     sgd_gain: Any
     """The momentum's bias correction, over the running RMS of the whole gradient."""
-    count: Any
-    """The parameter's updates so far, this one included."""
     scale: Any
     """The factor on the gradient, which clips it and takes the mean of an accumulation."""
 
@@ -56,9 +55,9 @@ class Context:
     kernels: Kernels
     weights: Callable[[], Tensor]
     counts: Any = None
-    """`k.count` on the host, with zero for a row that does not update."""
-    stale: Tensor | None = None
-    """The rows whose preconditioners are due to be worked out again."""
+    """A list of each row's updates so far, this one included. Zero for a row that does not update."""
+    stale: np.ndarray | None = None
+    """`[rows]`: whose preconditioners are due to be worked out again."""
 
 
 @dataclass(frozen=True)

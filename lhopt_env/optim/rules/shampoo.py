@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lhopt_env.devices import exact_products
+from lhopt_env.devices import exact_products, upload, upload_as
 from lhopt_env.optim.rules.base import Context, Rule
 
 # Larger blocks whiten better, and cost their size in time and memory per weight.
@@ -18,8 +18,12 @@ LARGEST_BLOCK = 128
 GRAM_MIX = 0.05
 # Added to eigenvalues whose mean is 1, so that no direction is raised more than a hundredfold.
 DAMPING = 1e-4
-# Steps between new preconditioners. Thirty cost a tenth of the speed-up, and two gained nothing.
+# Steps between new preconditioners early in a run. Thirty cost a tenth of the speed-up, and two gained nothing.
 REFRESH_STEPS = 10
+# As they settle, the interval grows to this share of the steps so far, up to the setting `refresh_steps`.
+REFRESH_SHARE = 1 / 6
+# The gradients that enter the Gram matrices in an interval, or up to twice as many.
+GRAM_SAMPLES = 6
 # Updates that get new preconditioners in any case, since the first Gram matrices change fast.
 FIRST_REFRESHES = 4
 UPDATE_RMS = 0.2
@@ -74,17 +78,22 @@ class Side(NamedTuple):
     def padding(self) -> int:
         return self.blocks * self.size - self.length
 
-    def split(self, x: Tensor) -> Tensor:
+    def rows(self, x: Tensor) -> Tensor:
         """`[stack, length, other]` to `[stack * blocks, size, other]`."""
         return x if self.blocks == 1 else x.reshape(-1, self.size, x.shape[2])
 
-    def whiten(self, root: Tensor, x: Tensor) -> Tensor:
-        """The root times `[stack, length, other]`."""
-        return torch.bmm(root, x) if self.blocks == 1 else torch.bmm(self.split(root), self.split(x)).view(x.shape)
+    def columns(self, x: Tensor) -> Tensor:
+        """`[stack, other, length]` to `[stack * blocks, other, size]`. It copies whole runs, unlike a transpose."""
+        return x if self.blocks == 1 else x.unflatten(2, (self.blocks, self.size)).transpose(1, 2).flatten(0, 1)
 
-    def add(self, gram: Tensor, x: Tensor, mix: Tensor) -> None:
-        blocks = self.split(x)
-        gram.lerp_(torch.bmm(blocks, blocks.mT).view(gram.shape), mix)
+    def from_left(self, root: Tensor, x: Tensor) -> Tensor:
+        return torch.bmm(root, x) if self.blocks == 1 else torch.bmm(self.rows(root), self.rows(x)).view(x.shape)
+
+    def from_right(self, root: Tensor, x: Tensor) -> Tensor:
+        if self.blocks == 1:
+            return torch.bmm(x, root)
+        product = torch.bmm(self.columns(x), self.rows(root))
+        return product.unflatten(0, (-1, self.blocks)).transpose(1, 2).reshape(x.shape)
 
     def root(self, gram: Tensor, count: Tensor) -> Tensor:
         blocks = gram.view(-1, self.blocks, self.size, self.size)
@@ -100,22 +109,22 @@ def _as_matrix(x: Tensor, left: Side, right: Side) -> Tensor:
     return F.pad(matrix, (0, right.padding, 0, left.padding)) if left.padding or right.padding else matrix
 
 
-def _estimate(left: Side, right: Side, gradient: Tensor, count: Any, momentum_mix: Any, *state: Tensor) -> None:
+def _estimate(left: Side, right: Side, gradient: Tensor, mix: Tensor, *state: Tensor) -> None:
     """Takes the gradient into the Gram matrices."""
     left_root, right_root, left_gram, right_gram = state
     g = _as_matrix(gradient, left, right)
-    size = _norms(g)
-    mix = (count.reciprocal().clamp_(min=GRAM_MIX) * (momentum_mix > 0))[..., None]
-    by_right, by_left = right.whiten(right_root, g.mT), left.whiten(left_root, g)
-    left.add(left_gram, by_right.mul_(size / _norms(by_right)).mT, mix)
-    right.add(right_gram, by_left.mul_(size / _norms(by_left)).mT, mix)
+    size, by_right, by_left = _norms(g), right.from_right(right_root, g), left.from_left(left_root, g)
+    rows = left.rows(by_right.mul_(size / _norms(by_right)))
+    columns = right.columns(by_left.mul_(size / _norms(by_left)))
+    left_gram.lerp_(torch.bmm(rows, rows.mT).view(left_gram.shape), mix)
+    right_gram.lerp_(torch.bmm(columns.mT, columns).view(right_gram.shape), mix)
 
 
 def _precondition(left: Side, right: Side, ahead: Tensor, left_root: Tensor, right_root: Tensor) -> Tensor:
-    u = left.whiten(left_root, right.whiten(right_root, _as_matrix(ahead, left, right).mT).mT)
-    if left.padding or right.padding:
-        u = u[:, : left.length, : right.length]
-    return u.div_(_norms(u).div_(UPDATE_RMS * (left.length * right.length) ** 0.5)).reshape(ahead.shape)
+    u = left.from_left(left_root, right.from_right(right_root, _as_matrix(ahead, left, right)))
+    u = (u[:, : left.length, : right.length] if left.padding or right.padding else u).reshape(ahead.shape)
+    rms = torch.linalg.vector_norm(u, dim=1, keepdim=True).clamp_(min=1e-30)
+    return u.div_(rms.div_(UPDATE_RMS * ahead.shape[1] ** 0.5))
 
 
 def _look_ahead(ahead: Tensor, momentum: Tensor, mix: Any) -> None:
@@ -134,12 +143,13 @@ class Shampoo(Rule):
     left: Side
     right: Side
     matrices: int
+    refresh_steps: int
 
     @classmethod
-    def of(cls, matrix: tuple[int, int], matrices: int, compact: bool) -> "Shampoo":
+    def of(cls, matrix: tuple[int, int], matrices: int, compact: bool, refresh_steps: int) -> "Shampoo":
         """With `compact`, blocks shrink until they hold one number per weight."""
         most_numbers = math.prod(matrix) / 2 if compact else math.inf
-        return cls(Side.of(matrix[0], most_numbers), Side.of(matrix[1], most_numbers), matrices)
+        return cls(Side.of(matrix[0], most_numbers), Side.of(matrix[1], most_numbers), matrices, refresh_steps)
 
     def extra_state(self) -> dict[str, tuple[int, ...]]:
         sides = {"left": self.left, "right": self.right}
@@ -148,29 +158,41 @@ class Shampoo(Rule):
 
     def next_refresh(self, steps: np.ndarray, count: np.ndarray) -> np.ndarray:
         # Counting steps keeps a stack's members in time, however they accumulate.
-        return (steps // REFRESH_STEPS + 1) * REFRESH_STEPS * (count >= FIRST_REFRESHES)
+        interval = np.clip(steps * REFRESH_SHARE // REFRESH_STEPS * REFRESH_STEPS, REFRESH_STEPS, self.refresh_steps)
+        # Each shape has a phase of its own, so that no step pays for all.
+        phase = (7 * self.left.length + 3 * self.right.length) % 11 % REFRESH_STEPS * (interval > REFRESH_STEPS)
+        later = ((steps - phase) // REFRESH_STEPS) * REFRESH_STEPS + interval + phase
+        return later * (count >= FIRST_REFRESHES)
+
+    def _gram_mix(self, count: float) -> float:
+        """The weight in the Gram matrices of the gradient of a parameter's `count`-th update."""
+        spacing = max(REFRESH_STEPS, min(count * REFRESH_SHARE, self.refresh_steps)) // GRAM_SAMPLES
+        return 0 if count == 0 or count % spacing else max(1 / count, GRAM_MIX * spacing**0.5)
 
     def direction(self, gradient: Tensor, state: dict[str, Tensor], context: Context) -> Tensor:
         k, kernels, stale, sides = context.k, context.kernels, context.stale, (self.left, self.right)
         tensors = [state["left_root"], state["right_root"], state["left_gram"], state["right_gram"]]
-        ahead, count, mix = gradient * k.scale, k.count, k.mix
-        each = ahead
+        ahead = each = gradient * k.scale
         if self.matrices > 1:
             each, *tensors = (tensor.unflatten(1, (self.matrices, -1)).flatten(0, 1) for tensor in (ahead, *tensors))
-            count, mix = (column.repeat_interleave(self.matrices, 0) for column in (count, mix))
-            if stale is not None:
-                stale = (stale[:, None] * self.matrices + torch.arange(self.matrices, device=stale.device)).flatten()
         if 1 in context.counts:
             # A run that has just begun has zero roots, and starts from the identity.
             for side, root in zip(sides, tensors, strict=False):
                 diagonal = root.view(-1, side.size, side.size).diagonal(dim1=1, dim2=2)
                 diagonal.add_(diagonal == 0)
-        kernels.across_members(_estimate, *sides, each, count, mix, *tensors)
+        if any(mixes := [self._gram_mix(count) for count in context.counts]):
+            mix = upload_as(np.repeat(mixes, self.matrices)[:, None, None], each)
+            kernels.across_members(_estimate, *sides, each, mix, *tensors)
         if stale is not None:
+            count = upload_as(
+                np.repeat(context.counts, self.matrices)[stale := np.repeat(stale, self.matrices), None], each
+            )
+            rows = upload(np.flatnonzero(stale), each.device)
             with exact_products():
                 for side, root, gram in zip(sides, tensors[:2], tensors[2:], strict=True):
-                    found = kernels.across_members(Side.root, side, gram.index_select(0, stale), count[stale])
-                    root.index_copy_(0, stale, found)
+                    root.index_copy_(
+                        0, rows, kernels.across_members(Side.root, side, gram.index_select(0, rows), count)
+                    )
         kernels.along_rows(_look_ahead, ahead, state["momentum"], k.mix)
         u = kernels.across_members(_precondition, *sides, each, *tensors[:2])
         return u if self.matrices == 1 else u.reshape(ahead.shape)

@@ -23,22 +23,27 @@ def test_the_inverse_root_matches_an_eigendecomposition(size, rank):
     assert np.linalg.norm(found - expected) < 0.02 * np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize(("shape", "edges"), [((6, 9), [9]), ((5, 131), [66, 131])])
-def test_the_rule_follows_its_formulas(shape, edges):
+@pytest.mark.parametrize(
+    ("shape", "edges", "longest", "steps"),
+    [((6, 9), [9], 10, 25), ((5, 131), [66, 131], 10, 25), ((6, 9), [9], 20, 170)],
+)
+def test_the_rule_follows_its_formulas(shape, edges, longest, steps):
     rng, norm = np.random.default_rng(0), np.linalg.norm
     w = rng.normal(size=shape)
     weight = nn.Parameter(torch.tensor(w))
     settings = {"rule": "shampoo", "lr": 0.1, "weight_decay": 0.1, "shape": "constant", "clipping": "none"}
-    optimizer = LHOpt([weight], 1000, policy=None, **settings)
+    optimizer = LHOpt([weight], 1000, policy=None, refresh_steps=longest, **settings)
     mask = block_diag(*(np.ones((n, n)) for n in np.diff(edges, prepend=0)))
     m, left, right, p, q = 0, 0, 0, np.eye(shape[0]), np.eye(shape[1])
-    for t in range(1, 26):
+    for t in range(1, steps + 1):
         g = rng.normal(size=shape) * np.linspace(0.2, 2, shape[1])
         weight.grad = torch.tensor(g)
         optimizer.step()
         y, z, mix = g @ q * norm(g) / norm(g @ q), p @ g * norm(g) / norm(p @ g), max(0.05, 1 / t)
+        if spacing := longest > 10 and t >= 72 and min(t // 36, 3):
+            mix = 0.05 * spacing**0.5 * (t % spacing == 0)
         left, right = left + mix * (y @ y.T - left), right + mix * (z.T @ z * mask - right)
-        if t <= 4 or t % 10 == 0:
+        if t <= 4 or (t % 10 == 0 and t <= 120) or t in (133, 153):
             p, q = (exact_root(a / a.diagonal().mean() + (1e-4 + 0.5 / t**2) * np.eye(len(a))) for a in (left, right))
         m = 0.9 * m + 0.1 * g
         u = p @ (0.9 * m + 0.1 * g) @ q
