@@ -1,8 +1,6 @@
-"""Steer PyTorch training with an agent: the environment `LHOpt-v0`, and the optimiser `LHOpt`."""
+"""Steer PyTorch training with an agent: the environment `LHOpt-v1`, and the optimiser `LHOpt`."""
 
 from pathlib import Path
-
-import gymnasium
 
 # In a checkout, `observers`, `agents` and `benchmarks` lie beside this folder. An installed package holds them.
 if not Path(__path__[0], "observers").is_dir():
@@ -11,6 +9,7 @@ if not Path(__path__[0], "observers").is_dir():
 from lhopt_env.attach.guard import Guard
 from lhopt_env.attach.lhopt import LHOpt
 from lhopt_env.attach.monitor import Monitor
+from lhopt_env.env import versions
 from lhopt_env.env.rewards import Outcome
 from lhopt_env.observers.trackers import Snapshot, Tracker
 from lhopt_env.optim.invalid.guard import InvalidGradientError
@@ -35,6 +34,4 @@ __all__ = [
     "Tracker",
 ]
 
-gymnasium.register(
-    "LHOpt-v0", entry_point="lhopt_env.environment:LHOptEnv", vector_entry_point="lhopt_env.vector:LHOptVectorEnv"
-)
+versions.register()

@@ -1,20 +1,17 @@
-"""`LHOpt-v0`."""
+"""The Gymnasium environment behind `LHOpt-v0` and `LHOpt-v1`."""
 
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from lhopt_env.env.launcher import Launcher
+from lhopt_env.env.launcher import Launcher, episode_seed
 from lhopt_env.env.run import Run
+from lhopt_env.env.saved import Saved
 from lhopt_env.env.settings import EnvSettings
 from lhopt_env.env.spaces import Spaces
 from lhopt_env.names import unknown
 from lhopt_env.policy.own import for_agent
-
-
-def episode_seed(seed: int | None, generator: np.random.Generator) -> int:
-    return int(generator.integers(2**31)) if seed is None else seed
 
 
 def check_render_mode(render_mode: str | None) -> str | None:
@@ -26,7 +23,7 @@ def check_render_mode(render_mode: str | None) -> str | None:
 class LHOptEnv(gym.Env[np.ndarray, np.ndarray]):
     """A real PyTorch training job, whose hyperparameters the agent moves a few dozen times on the way.
 
-    The keywords are the fields of `EnvSettings`. With their defaults:
+    The keywords are the fields of `EnvSettings`. With their defaults, which are those of `LHOpt-v0`:
 
     ## Actions
 
@@ -57,8 +54,8 @@ class LHOptEnv(gym.Env[np.ndarray, np.ndarray]):
 
     def __init__(self, render_mode: str | None = None, **settings: Any) -> None:
         self.render_mode = check_render_mode(render_mode)
-        self.settings = EnvSettings.parse(**settings)
-        self._launcher, self._spaces = Launcher(self.settings), Spaces(self.settings)
+        self._launcher = Launcher(EnvSettings.parse(**settings))
+        self.settings, self._spaces = self._launcher.settings, Spaces(self._launcher.settings)
         self.observation_space, self.action_space = self._spaces.observation, self._spaces.action
         self.observation_names, self.action_names = self._spaces.observation_names, self._spaces.action_names
         self._run: Run | None = None
@@ -88,6 +85,20 @@ class LHOptEnv(gym.Env[np.ndarray, np.ndarray]):
         reward = float(self._run.advance(self._spaces.moves(action))[0])
         observation, info = self._report(self._run)
         return observation, reward, bool(self._run.ended[0]), False, info
+
+    def snapshot(self) -> Saved:
+        """The run as it stands, for `restore`. Taking it changes nothing."""
+        if self._run is None:
+            raise gym.error.ResetNeeded("There is no run to save. Call reset() first.")
+        return Saved((self._run, self._history, self._np_random, self._np_random_seed), self.settings)
+
+    def restore(self, saved: Saved) -> tuple[np.ndarray, dict[str, Any]]:
+        """Goes back to a snapshot, after which the same actions give the same bits. Returns as `reset` does."""
+        run, history, self._np_random, self._np_random_seed = Saved.load(saved, self.settings)
+        self._run, self._history = run, history[:-1]
+        # A user's own action may have set something outside the model since.
+        run.optimizer.refresh()
+        return self._report(run)
 
     def _report(self, run: Run) -> tuple[np.ndarray, dict[str, Any]]:
         info = run.infos()[0]

@@ -1,5 +1,68 @@
-"""The interface of a back end."""
+"""The one interface behind which a population's gradients are computed.
+
+| Back end | Runs |
+| --- | --- |
+| `Single` | one member, by plain autograd. A population of these goes one by one |
+| `Stacked` | one member's traced pass under `vmap` |
+| `Compiled` | that pass compiled to C |
+| `CudaGraphed` | the `vmap` pass replayed as a CUDA graph |
+"""
+
+from collections.abc import Iterator
+from typing import Protocol
+
+import numpy as np
+from torch import Tensor, nn
+
+from lhopt_env.optim.core import InnerOptimizer
+from lhopt_env.optim.params import Gradients, Param
+from lhopt_env.optim.rules.base import Kernels
+from lhopt_env.tasks.randomness import Randomness
 
 
 class CannotStack(Exception):
     """The task's members have to run one by one. The message says why."""
+
+
+class Backend(Protocol):
+    """The models and the data of some members. Arrays are `[members]`. A deep copy continues exactly as they would."""
+
+    members: int
+    params: list[Param]
+    model: nn.Module
+    """One member's, for its structure."""
+    kernels: Kernels
+    """How the optimiser's functions run on these weights."""
+    randomness: Randomness
+    """To be entered around training steps."""
+
+    def open_window(self, optimizer: InnerOptimizer) -> None:
+        """Follows a decision, where it moved something inside the model."""
+
+    def gradients(self, active: np.ndarray) -> tuple[Gradients, np.ndarray]:
+        """The gradients and the losses of the next batch."""
+
+    @property
+    def new_epoch(self) -> np.ndarray:
+        """Whose batch was the first of an epoch."""
+
+    def examples(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor]]:
+        """Those of `rows` that shared the last batch, with the fingerprints of its examples."""
+
+    def commit(self, valid: np.ndarray, optimizer: InnerOptimizer) -> None:
+        """Ends the step that `optimizer` has taken. An invalid one leaves no trace in the model."""
+
+    def validate(self) -> np.ndarray:
+        """The mean loss on the task's validation batches."""
+
+    @property
+    def diagnosis(self) -> str:
+        """What is known of the latest skipped step."""
+
+    def restart(self, member: int, seed: int) -> None:
+        """Gives one of several members the weights and the batches of a new episode."""
+        raise NotImplementedError("A lone member is replaced with its whole run.")
+
+    def copy_member(self, source: int, target: int) -> None:
+        """Gives one of several members the weights, the buffers and the coming batches of another."""
+        raise NotImplementedError("A lone member is replaced with its whole run.")

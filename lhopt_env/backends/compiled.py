@@ -1,6 +1,7 @@
 """A stack whose passes are compiled to C."""
 
 import logging
+from functools import cached_property
 
 from torch import Tensor, fx
 
@@ -16,14 +17,14 @@ _log = logging.getLogger(__name__)
 class Compiled(Stacked):
     """A pass that cannot be compiled is left to `vmap`, and the optimiser's functions are still compiled."""
 
-    @property
-    def compiler(self) -> Compiler:  # type: ignore[override]
+    @cached_property
+    def kernels(self) -> Compiler:  # type: ignore[override]
         return Compiler.for_stack(self.members, self._device)
 
     def _stack(self, graph: fx.GraphModule, tensors: list[Tensor], axes: list[int | None]) -> Graph:
         example = [tensor if axis is None else tensor[0].clone() for tensor, axis in zip(tensors, axes, strict=True)]
         try:
-            if (tools := self.compiler.tools) is not None:
+            if (tools := self.kernels.tools) is not None:
                 kernel = Kernel(graph, example, [axis is not None for axis in axes], tools)
                 if check_members(kernel, graph, tensors, axes, self._task):
                     return kernel

@@ -20,6 +20,9 @@ class CudaGraphed(Stacked):
         """A recording is bound to the addresses of this stack's tensors, so no other stack can use it."""
         return {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_recordings": {}}
+
     def _graph(self, function: Any, batch: Any, stacked: bool) -> Graph | None:
         graph = super()._graph(function, batch, stacked)
         # Validation's few, large batches are not bound by launching kernels.

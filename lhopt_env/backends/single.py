@@ -1,24 +1,26 @@
 """The gradients of one member, from the task's own model and plain autograd."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
 
-from lhopt_env.backends.c.compiler import PLAIN
+from lhopt_env.backends.base import Backend
 from lhopt_env.observers.inputs import Inputs
 from lhopt_env.optim.core import InnerOptimizer
 from lhopt_env.optim.invalid.guard import StepGuard
 from lhopt_env.optim.invalid.scaling import OwnScaler
 from lhopt_env.optim.master_weights import MasterWeights
 from lhopt_env.optim.params import Gradients, model_params
+from lhopt_env.optim.rules.base import PLAIN
 from lhopt_env.optim.settings import OptimSettings
 from lhopt_env.tasks.job import Job
 from lhopt_env.tasks.task import Task
 
 
-class Single:
-    members, compiler = 1, PLAIN
+class Single(Backend):
+    members, kernels = 1, PLAIN
 
     def __init__(self, task: Task, seed: int, device: torch.device, settings: OptimSettings) -> None:
         self._job = Job(task, seed, device)
@@ -29,6 +31,11 @@ class Single:
         self._guard = StepGuard(self.model, settings.max_consecutive_invalid, settings.debug)
         in_float16 = torch.float16 in {task.autocast, *(parameter.dtype for parameter in self._parameters)}
         self._scaler = OwnScaler() if in_float16 else None
+        self._inputs = Inputs(self.model) if "inputs" in settings.needs else None
+        self._uncommitted: Any = None
+
+    def open_window(self, optimizer: InnerOptimizer) -> None:
+        """The optimiser has set what lives in the model."""
 
     @property
     def new_epoch(self) -> np.ndarray:
@@ -36,7 +43,6 @@ class Single:
 
     @property
     def diagnosis(self) -> str:
-        """Of the latest skipped step."""
         return str(self._guard.skips[-1]) if self._guard.skips else ""
 
     def gradients(self, active: np.ndarray) -> tuple[Gradients, np.ndarray]:
@@ -50,12 +56,15 @@ class Single:
         gradients = self._weights.gradients()
         if self._scaler is not None:
             self._scaler.unscale(gradients)
-        return gradients, np.array([loss.item()])
+        self._uncommitted = gradients, np.array([loss.item()])
+        return self._uncommitted
 
-    def examples(self, inputs: Inputs, rows: np.ndarray) -> Iterator[tuple[np.ndarray, torch.Tensor]]:
-        yield rows, inputs.take()
+    def examples(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, torch.Tensor]]:
+        assert self._inputs is not None
+        yield rows, self._inputs.take()
 
-    def commit(self, valid: np.ndarray, gradients: Gradients, losses: np.ndarray, optimizer: InnerOptimizer) -> None:
+    def commit(self, valid: np.ndarray, optimizer: InnerOptimizer) -> None:
+        (gradients, losses), self._uncommitted = self._uncommitted, None
         self._weights.write()
         overflow = self._scaler is not None and self._scaler.update(bool(valid[0]), losses[0])
         if valid[0]:

@@ -1,5 +1,6 @@
 """The gradients of many members of one architecture, from single tensor operations."""
 
+import copy
 import dataclasses
 import math
 import warnings
@@ -7,15 +8,14 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, fx, nn
 from torch.utils import _pytree as pytree
 
-from lhopt_env.backends.base import CannotStack
-from lhopt_env.backends.c.compiler import PLAIN
+from lhopt_env.backends.base import Backend, CannotStack
 from lhopt_env.backends.c.kernel import Refused
 from lhopt_env.backends.checks import check_example, check_members, run_plainly
 from lhopt_env.backends.description import describe, difference
@@ -25,9 +25,11 @@ from lhopt_env.backends.validation import StackValidation
 from lhopt_env.backends.vmap import vectorise
 from lhopt_env.devices import upload
 from lhopt_env.observers.inputs import Inputs
+from lhopt_env.optim.core import InnerOptimizer
 from lhopt_env.optim.params import Gradients, model_params
+from lhopt_env.optim.rules.base import PLAIN
 from lhopt_env.optim.settings import OptimSettings
-from lhopt_env.policy.actions import parse_action
+from lhopt_env.tasks.copying import Memo, copy_only
 from lhopt_env.tasks.feeds import Unstacked, make_feed, signature
 from lhopt_env.tasks.job import build_model, compute_loss
 from lhopt_env.tasks.randomness import Purpose, Randomness, stream
@@ -83,14 +85,14 @@ def _own_batch(batch: Any, member: int) -> Any:
     return pytree.tree_map_only(Tensor, lambda leaf: leaf[member], batch)
 
 
-class Stacked:
+class Stacked(Backend):
     """Runs one member's traced pass under `vmap`. Subclasses run it in other ways, by overriding `_stack`.
 
     Each weight is `[members, weights]`. With `shared`, all members have the first seed's weights and batches.
     The constructor raises `CannotStack` unless the stack computes what the members would compute on their own.
     """
 
-    compiler = PLAIN
+    kernels = PLAIN
 
     def __init__(
         self,
@@ -99,21 +101,28 @@ class Stacked:
         device: torch.device,
         shared: bool,
         cache: GraphCache,
-        optim: OptimSettings,
+        settings: OptimSettings,
     ) -> None:
+        if not settings.stackable:
+            raise CannotStack("a rule or an action of your own needs a model for each member")
+        if "activations" in settings.needs:
+            raise CannotStack("its activations are tracked")
+        if task.autocast == torch.float16:
+            raise CannotStack("in float16 each member has a loss scale of its own")
         self.members, self.shared, self._task, self._device = len(seeds), shared, task, device
         self._seeds = [seeds[0]] * self.members if shared else list(seeds)
-        self._steers_dropout = any(parse_action(name).prefix.name == "dropout" for name in optim.actions)
+        self._steers_dropout = any(action.prefix.name == "dropout" for action in settings.all_actions)
         self.randomness = Randomness(seeds[0], Purpose.MODEL, device)
         with self.randomness:
             self.model = build_model(task, device)
+        self._inputs = Inputs(self.model) if "inputs" in settings.needs else None
         # It is never run, so its description changes only with what lies outside it.
         self._template = self._build(seeds[0])
         self._description = describe(task.loss), describe(self._template)
         if {parameter.dtype for parameter in self.model.parameters()} != {torch.float32}:
             raise CannotStack("its parameters are not all float32")
         # Small tensors cost more in calls than in arithmetic, so all vectors are one unless a scope parts them.
-        join_vectors = not optim.module_scopes
+        join_vectors = not settings.module_scopes
         self._pass = Pass(task, self._build(seeds[0]), device, join_vectors)
         self._graphs = cache.get((self._description, task.autocast, join_vectors, shared, self.members, type(self)))
         if self._graphs.refusal:
@@ -140,6 +149,10 @@ class Stacked:
         self._faults: dict[int, np.random.Generator] = {}
         for member in range(len(models)):
             self._start_batches(member)
+
+    def __deepcopy__(self, memo: Memo) -> Self:
+        memo |= {id(each): each for each in (self.kernels, *self.model.modules())}
+        return copy_only(self, memo, "randomness", "params", "_weights", "_buffers", "_seeds", "_feed", "_faults")
 
     def _buffer(self, name: str) -> Tensor:
         return self._buffers[self._pass.buffer_names.index(name)]
@@ -220,8 +233,7 @@ class Stacked:
             raise CannotStack("its stacked pass differs from one member's")
         return stacked
 
-    def start(self, member: int, seed: int) -> None:
-        """Gives a member the weights and the batches of a new episode."""
+    def restart(self, member: int, seed: int) -> None:
         model = self._template
         if not self.shared:
             try:
@@ -238,16 +250,27 @@ class Stacked:
         self._feed.start(member, self._seeds[member])
         self._faults[member] = stream(self._seeds[member], Purpose.FAULTS)
 
-    def set_dropout(self, paths: Sequence[str], rates: np.ndarray) -> None:
-        if self._outside_changed() and not self._graphs.refusal:
-            self._give_up("a value that its Python code reads has changed")
-        for path, column in zip(paths, rates.T, strict=True):
-            self._buffer(f"{path}.rate").copy_(torch.from_numpy(column))
+    def copy_member(self, source: int, target: int) -> None:
+        for stack in (*self._weights, *self._buffers):
+            stack[target] = stack[source]
+        if not self.shared:
+            self._feed.copy_member(source, target)
+            self._seeds[target], self._faults[target] = self._seeds[source], copy.deepcopy(self._faults[source])
 
-    def _give_up(self, reason: str) -> None:
-        """For the rest of this episode the task's own code runs for each member."""
-        warnings.warn(f"The model of {self._task.name!r} cannot be stacked any longer: {reason}.", stacklevel=2)
-        self._graphs = Graphs(refusal=reason)
+    def open_window(self, optimizer: InnerOptimizer) -> None:
+        if not self._graphs.refusal and self._outside_changed():
+            self._graphs = Graphs(refusal="a value that its Python code reads has changed")
+            name, reason = self._task.name, self._graphs.refusal
+            warnings.warn(
+                f"The model of {name!r} cannot be stacked for the rest of this episode: {reason}.", stacklevel=2
+            )
+        dropouts = optimizer.hyper.dropouts
+        for path, rates in zip(dropouts.modules, dropouts.rates(optimizer.hyper.state.log_multipliers).T, strict=True):
+            self._buffer(f"{path}.rate").copy_(torch.from_numpy(rates).float())
+
+    @property
+    def diagnosis(self) -> str:
+        return "A gradient was not finite. A stack does not record where: set stack=False, or debug=True."
 
     @property
     def new_epoch(self) -> np.ndarray:
@@ -292,8 +315,10 @@ class Stacked:
                 gradients[0].masked_fill_(upload(np.array(faulty), self._device)[:, None], math.nan)
         return [*gradients, *[None] * (len(self.params) - len(gradients))], losses.cpu().double().numpy()
 
-    def examples(self, inputs: Inputs, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor]]:
-        """Those of `rows` that shared the last batch, with its fingerprints. A graph calls no hook of `self.model`."""
+    def examples(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor]]:
+        # A graph calls no hook, so the model is called until its input is seen.
+        inputs = self._inputs
+        assert inputs is not None
         forward = partial(compute_loss, self._task, self.model, device=self._device)
         if not self.shared:
             for member in np.flatnonzero(rows).tolist():
@@ -301,8 +326,7 @@ class Stacked:
         elif rows.any():
             yield rows, inputs.peek(partial(forward, self._batch))
 
-    def commit(self, valid: np.ndarray) -> None:
-        """Keeps what the pass did to the buffers of the valid members."""
+    def commit(self, valid: np.ndarray, optimizer: InnerOptimizer) -> None:
         rows = None if valid.all() or not self._buffers else upload(valid, self._device)
         for kept, after in zip(self._buffers, self._buffers_after, strict=True):
             kept.copy_(after if rows is None else torch.where(rows.view(-1, *[1] * (kept.ndim - 1)), after, kept))

@@ -1,8 +1,9 @@
-"""Starts runs: draws the task, and stacks the members where their model allows it."""
+"""Starts runs: draws the task, and chooses the back end."""
 
 import warnings
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from lhopt_env.backends.base import CannotStack
@@ -11,30 +12,41 @@ from lhopt_env.backends.cuda_graph import CudaGraphed
 from lhopt_env.backends.memory import check_fits
 from lhopt_env.backends.single import Single
 from lhopt_env.backends.stacked import GraphCache, Stacked
-from lhopt_env.env.run import Run, with_gradients
+from lhopt_env.env.run import Run, count_tensors, with_gradients
 from lhopt_env.env.settings import EnvSettings
 from lhopt_env.optim.core import InnerOptimizer
-from lhopt_env.policy.settings import as_tracker
 from lhopt_env.tasks.job import build_model
 from lhopt_env.tasks.randomness import Purpose, Randomness
 from lhopt_env.tasks.registry import task_source
 from lhopt_env.tasks.task import Task
 
 
+def episode_seed(seed: int | None, generator: np.random.Generator) -> int:
+    return int(generator.integers(2**31)) if seed is None else seed
+
+
 class Launcher:
+    @with_gradients
     def __init__(self, settings: EnvSettings) -> None:
         self.settings, self.device = settings, torch.device(settings.device)
         self.source = task_source(settings.task)
-        self._graphs = GraphCache()
-        self._warned: set[str] = set()
         faster = {"cpu": Compiled, "cuda": CudaGraphed} if settings.compile else {}
         self._stack: type[Stacked] = faster.get(self.device.type, Stacked)
+        self._graphs = GraphCache()
+        self._warned: set[str] = set()
         self._fitting: tuple[Task | None, int] = (None, 0)
-        if settings.module_scopes:
-            # Modules can only be checked against a model. Doing so now puts the error where the mistake was made.
+        per_tensor = settings.tensor_observers or settings.tensor_actions
+        if per_tensor and settings.tensors is None and not isinstance(self.source, Task):
+            raise ValueError(
+                "The tasks are drawn, and their models may differ. For observations or actions per tensor, "
+                "set tensors= to the most trainable tensors that any of them has."
+            )
+        if per_tensor or settings.module_scopes or not settings.stackable:
+            # These can only be checked against a model. Doing so now puts the error where the mistake was made.
             task = self.draw(0)
-            learner = Single(task, 0, self.device, settings)
-            InnerOptimizer(learner.params, 1, task.steps, settings, learner.model)
+            backend = Single(task, 0, self.device, settings)
+            self.settings = settings.for_tensors(count_tensors(backend))
+            InnerOptimizer(backend.params, 1, task.steps, self.settings, backend.model)
 
     @with_gradients
     def draw(self, seed: int) -> Task:
@@ -50,8 +62,8 @@ class Launcher:
 
     @with_gradients
     def single(self, seed: int, task: Task | None = None) -> Run:
-        task, optim = self.settings.adapt(task or self.draw(seed))
-        return Run(task, Single(task, seed, self.device, optim), optim, self.settings)
+        task, settings = self.settings.adapt(task or self.draw(seed))
+        return Run(task, Single(task, seed, self.device, settings), settings)
 
     @with_gradients
     def cohort(self, seeds: Sequence[int], shared: bool, stack: bool = True) -> list[Run]:
@@ -59,14 +71,9 @@ class Launcher:
         drawn = self.draw(seeds[0])
         self.check_fits(len(seeds), drawn)
         if stack and not self.settings.debug and len(seeds) > 1:
-            task, optim = self.settings.adapt(drawn)
+            task, settings = self.settings.adapt(drawn)
             try:
-                if any(as_tracker(observer).needs == "activations" for observer in optim.observers):
-                    raise CannotStack("its activations are tracked")
-                if task.autocast == torch.float16:
-                    raise CannotStack("in float16 each member has a loss scale of its own")
-                learners = self._stack(task, seeds, self.device, shared, self._graphs, optim)
-                return [Run(task, learners, optim, self.settings)]
+                return [Run(task, self._stack(task, seeds, self.device, shared, self._graphs, settings), settings)]
             except CannotStack as reason:
                 if str(reason) not in self._warned:
                     message = f"The model of {task.name!r} cannot be stacked, so its members run one by one: {reason}."

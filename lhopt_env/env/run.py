@@ -1,91 +1,110 @@
 """One episode of one member, or of a stack of them."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Self
 
 import numpy as np
 import torch
 
-from lhopt_env.backends.single import Single
-from lhopt_env.backends.stacked import Stacked
+from lhopt_env.backends.base import Backend
 from lhopt_env.env.rewards import REWARDS, Outcome, terminal
 from lhopt_env.env.settings import EnvSettings
-from lhopt_env.observers.inputs import Inputs
 from lhopt_env.observers.state import State, entry
 from lhopt_env.optim.core import InnerOptimizer
 from lhopt_env.optim.heuristics.choice import heuristics_for, repeats_of
-from lhopt_env.optim.settings import OptimSettings
+from lhopt_env.tasks.copying import Memo, copy_only
 from lhopt_env.tasks.task import Task
 
 # The share of the budget for which the loss must stay past the divergence limit. A shorter spell may still mend.
 PATIENCE = 0.15
 # Agents often step their environment under no_grad or inference_mode. This undoes both.
 with_gradients = torch.inference_mode(False)
-UNDIAGNOSED = "A gradient was not finite. A stack does not record where: set stack=False, or debug=True."
 
 
 class EpisodeState(State):
     first: np.ndarray = entry()
     loss: np.ndarray = entry()
     """This and `first` are what the reward reads."""
-    origin: np.ndarray = entry()
-    """The first training loss, and NaN until there is one."""
-    over: np.ndarray = entry()
+    first_training_loss: np.ndarray = entry()
+    """Like the two above, NaN until there is one."""
+    past_limit: np.ndarray = entry()
+    """The share of the budget for which the training loss has now been past the divergence limit."""
     paid: np.ndarray = entry()
 
 
-class Run:
-    """Trains `learners` window by window. A member that has `ended` is frozen until it is restarted."""
+def count_tensors(backend: Backend) -> int:
+    return sum(param.trainable and param.size > 0 for param in backend.params)
 
-    def __init__(self, task: Task, learners: Single | Stacked, optim: OptimSettings, settings: EnvSettings) -> None:
-        self.task, self.learners, self._settings = task, learners, settings
-        self.members = members = learners.members
-        heuristics = heuristics_for(learners.params, members, task.steps, optim)
+
+class Run:
+    """Trains a back end's members window by window. A member that has `ended` is frozen until it is restarted."""
+
+    def __init__(self, task: Task, backend: Backend, settings: EnvSettings) -> None:
+        self.task, self._backend, self.members = task, backend, backend.members
+        self._settings = settings = settings.for_tensors(count_tensors(backend))
+        params, members = backend.params, backend.members
+        heuristics = heuristics_for(params, members, task.steps, settings)
         self.optimizer = InnerOptimizer(
-            learners.params, members, task.steps, optim, learners.model, heuristics, learners.compiler
+            params, members, task.steps, settings, backend.model, heuristics, backend.kernels
         )
-        self._inputs = Inputs(learners.model) if repeats_of(self.optimizer) else None
         self._reward = REWARDS[settings.reward] if isinstance(settings.reward, str) else settings.reward
+        self._shows_validation = "validation" in settings.needs and task.validation is not None
         self._state = EpisodeState(members)
         self.diverged, self.ended = np.zeros((2, members), dtype=bool)
         self._begin(np.ones(members, dtype=bool))
 
+    def __deepcopy__(self, memo: Memo) -> Self:
+        # The user's reward, rule and trackers are the same objects in every branch.
+        settings = self._settings
+        own = (settings, settings.reward, settings.rule, *settings.observers, *settings.tensor_observers)
+        memo |= {id(each): each for each in own}
+        # The back end goes first, so that the optimiser's copy finds the copies of the model and its weights.
+        return copy_only(self, memo, "_backend", "optimizer", "_state", "diverged", "ended")
+
     @with_gradients
-    def restart(self, rows: np.ndarray, seeds: Sequence[int]) -> None:
+    def restart(self, seeds: Mapping[int, int]) -> None:
         """Begins new episodes for some members of a stack, while the others wait."""
-        assert isinstance(self.learners, Stacked)
-        for member, seed in zip(np.flatnonzero(rows).tolist(), seeds, strict=True):
-            self.learners.start(member, seed)
-        self._begin(rows)
+        for member, seed in seeds.items():
+            self._backend.restart(member, seed)
+        self._begin(np.isin(np.arange(self.members), list(seeds)))
+
+    def copy_member(self, source: int, target: int) -> None:
+        for part in (self._backend, self.optimizer, self._state):
+            part.copy_member(source, target)
+        self.diverged[target], self.ended[target] = self.diverged[source], self.ended[source]
+
+    @with_gradients
+    def stop(self, rows: np.ndarray) -> None:
+        """Cuts episodes short, at the loss that they have reached."""
+        self._judge(rows)
+        self.ended |= rows
 
     def _begin(self, rows: np.ndarray) -> None:
         state = self._state
         state.clear(rows)
-        state.first[rows] = state.loss[rows] = state.origin[rows] = math.nan
+        state.first[rows] = state.loss[rows] = state.first_training_loss[rows] = math.nan
         self.diverged[rows] = self.ended[rows] = False
         self.optimizer.start(rows)
         if self.task.validation is not None:
             self._judge(rows)
         self._train(rows)
-        if self.task.validation is None:
-            self._judge(rows)
+        if self.task.validation is None or self._shows_validation:
+            self._judge(rows, show=self._shows_validation)
 
     @with_gradients
     def advance(self, moves: np.ndarray) -> np.ndarray:
         """Applies `[members, actions]` log-factors and trains for a window. Returns the rewards."""
         state, optimizer, living = self._state, self.optimizer, ~self.ended
+        if not living.any():
+            return np.zeros(self.members)
         optimizer.decide(moves, living)
-        if isinstance(self.learners, Stacked):
-            self.learners.set_dropout(
-                list(optimizer.hyper.dropouts.modules),
-                optimizer.hyper.dropouts.rates(optimizer.hyper.state.log_multipliers),
-            )
+        self._backend.open_window(optimizer)
         self._train(living & ~self.diverged)
         finished = living & optimizer.clock.finished
-        if self._reward is not terminal or finished.any() or self.task.validation is None:
-            self.diverged |= finished & ~self._judge(living)
-        self.diverged |= finished & (state.over > 0)
+        if self._reward is not terminal or finished.any() or self.task.validation is None or self._shows_validation:
+            self.diverged |= finished & ~self._judge(living, show=self._shows_validation)
+        self.diverged |= finished & (state.past_limit > 0)
         self.ended |= finished | self.diverged
         floor, progress = -math.log(self._settings.divergence_factor), optimizer.clock.progress
         first, loss = np.nan_to_num(state.first), np.nan_to_num(state.loss)
@@ -98,55 +117,48 @@ class Run:
         return rewards
 
     def _train(self, rows: np.ndarray) -> None:
-        state, optimizer = self._state, self.optimizer
-        began, unmeasured = optimizer.clock.progress, bool(np.isnan(state.origin).any())
-        with self.learners.randomness:
-            while np.count_nonzero(active := self._going(rows)):
-                self._step(active, unmeasured)
-        loss = optimizer.trends.loss.mean
-        state.over[rows] = ((state.over + optimizer.clock.progress - began) * (loss > self._limit()))[rows]
-        self.diverged |= rows & (optimizer.invalid.out_of_patience | (state.over >= PATIENCE))
+        state, clock, invalid = self._state, self.optimizer.clock, self.optimizer.invalid
+        began, unmeasured = clock.progress, bool(np.isnan(state.first_training_loss).any())
+        with self._backend.randomness:
+            while np.count_nonzero(active := rows & ~(clock.window_over | invalid.out_of_patience)):
+                valid, losses = self._step(active)
+                if unmeasured:
+                    first = np.isnan(state.first_training_loss) & valid & np.isfinite(losses)
+                    np.copyto(state.first_training_loss, losses, where=first)
+        past = self.optimizer.trends.loss.mean > self._limit()
+        state.past_limit[rows] = ((state.past_limit + clock.progress - began) * past)[rows]
+        self.diverged |= rows & (invalid.out_of_patience | (state.past_limit >= PATIENCE))
 
-    def _going(self, rows: np.ndarray) -> np.ndarray:
-        return rows & ~(self.optimizer.clock.window_over | self.optimizer.invalid.out_of_patience)
-
-    def _step(self, active: np.ndarray, unmeasured: bool) -> None:
-        state, optimizer, learners = self._state, self.optimizer, self.learners
-        gradients, losses = learners.gradients(active)
-        if self._inputs is not None and (repeats := repeats_of(optimizer)) is not None:
-            for sharing, examples in learners.examples(self._inputs, active & repeats.watching):
+    def _step(self, active: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        optimizer, backend = self.optimizer, self._backend
+        gradients, losses = backend.gradients(active)
+        if (repeats := repeats_of(optimizer)) is not None:
+            for sharing, examples in backend.examples(active & repeats.watching):
                 repeats.see(active & sharing, examples.cpu().numpy())
-        if np.count_nonzero(learners.new_epoch):
-            optimizer.invalid.start_epoch(active & learners.new_epoch)
+        if np.count_nonzero(backend.new_epoch):
+            optimizer.invalid.start_epoch(active & backend.new_epoch)
         valid = optimizer.step(gradients, losses, active)
-        if isinstance(learners, Single):
-            learners.commit(valid, gradients, losses, optimizer)
-        else:
-            learners.commit(valid)
-        if unmeasured:
-            state.origin = np.where(np.isnan(state.origin) & valid & np.isfinite(losses), losses, state.origin)
+        backend.commit(valid, optimizer)
+        return valid, losses
 
     def _limit(self) -> np.ndarray:
         """The loss past which a run counts as diverging. A first batch can be an easy one, hence both measures."""
-        first = np.fmax(self._state.origin, self._state.first)
+        first = np.fmax(self._state.first_training_loss, self._state.first)
         return first + (self._settings.divergence_factor - 1) * np.where(first == 0, np.inf, np.abs(first))
 
-    def _judge(self, rows: np.ndarray) -> np.ndarray:
+    def _judge(self, rows: np.ndarray, show: bool = False) -> np.ndarray:
         """Takes the loss that the reward reads. Returns where there is one; elsewhere the last one stands."""
         state = self._state
         if self.task.validation is None:
             loss, present = self.optimizer.trends.loss.mean, self.optimizer.trends.loss.seen
         else:
-            loss = self.learners.validate()
+            loss = self._backend.validate()
             present = np.isfinite(loss)
+        if show:
+            self.optimizer.report_validation(loss, rows)
         state.loss = np.where(rows & present, loss, state.loss)
         state.first = np.where(np.isnan(state.first), state.loss, state.first)
         return present
-
-    def current_loss(self) -> np.ndarray:
-        """`[members]`: the loss that the reward reads, for an episode that is cut short."""
-        self._judge(~self.ended)
-        return np.nan_to_num(self._state.loss)
 
     def infos(self) -> list[dict[str, Any]]:
         counts = self.optimizer.clock.state
@@ -160,12 +172,10 @@ class Run:
         infos, settings = _by_member(columns), _by_member(self.optimizer.hyper.report())
         for info, hyperparameters in zip(infos, settings, strict=True):
             info["hyperparameters"] = hyperparameters
-            if isinstance(self.learners, Single):
-                info["diagnosis"] = self.learners.diagnosis
-            else:
-                info["diagnosis"] = UNDIAGNOSED if info["skipped_steps"] else ""
+            info["diagnosis"] = self._backend.diagnosis if info["skipped_steps"] else ""
         if self.ended.any():
-            final = np.where(self.diverged, np.nan_to_num(self._limit(), nan=1e30, posinf=1e30), self._state.loss)
+            limit = np.nan_to_num(self._limit(), nan=1e30, posinf=1e30)
+            final = np.where(self.diverged, limit, np.nan_to_num(self._state.loss))
             for member in np.flatnonzero(self.ended):
                 infos[member]["validation_loss"] = float(final[member])
         return infos

@@ -1,7 +1,7 @@
 """The settings of the environment and of the population."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator
 
@@ -45,8 +45,8 @@ class EnvSettings(OptimSettings):
     def _device(cls, device: Any) -> str:
         return usable(device)
 
-    def adapt(self, task: Task) -> tuple[Task, OptimSettings]:
-        """The task and the optimiser's settings, each with what the other has to say."""
+    def adapt(self, task: Task) -> tuple[Task, Self]:
+        """The task and the settings, each with what the other has to say."""
         task = dataclasses.replace(task, **self.model_dump(include={"fault_rate", "steps"}, exclude_none=True))
         return task, self.model_copy(update={"lr": self.lr or task.lr})
 

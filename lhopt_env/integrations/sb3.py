@@ -32,7 +32,7 @@ class PopulationVecEnv(VecEnv):
         self.render_mode = check_render_mode(render_mode)
         self.settings = PopulationSettings.parse(**{"shared": True} | settings)
         self._population = Population(num_envs, self.settings, keep_history=render_mode is not None)
-        spaces = self._population.spaces
+        spaces, self.settings = self._population.spaces, self._population.settings
         self.observation_names, self.action_names = spaces.observation_names, spaces.action_names
         self.neutral_action, self.policy_settings = spaces.neutral, for_agent(self.settings)
         self.num_envs = num_envs

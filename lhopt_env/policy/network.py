@@ -137,7 +137,8 @@ class Policy(Agent):
 
     def make_env(self, **settings: Any) -> gym.Env[np.ndarray, np.ndarray]:
         """`LHOpt-v0` with this policy's settings and continuous actions."""
-        return gym.make("LHOpt-v0", **merge_settings(self.settings, settings), action_type="continuous")
+        # By its spec, since Gymnasium warns of a name that has a later version.
+        return gym.make(gym.spec("LHOpt-v0"), **merge_settings(self.settings, settings), action_type="continuous")
 
     def _description(self) -> dict[str, Any]:
         weights = b"".join(self.weights[name].tobytes() for name in sorted(self.weights))

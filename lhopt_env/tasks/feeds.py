@@ -1,15 +1,22 @@
 """Endless, seeded streams of training batches, one per member."""
 
+import copy
+import warnings
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
-from typing import Any
+from itertools import islice
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
+from torch.utils.data import DataLoader
 
 from lhopt_env.devices import upload
+from lhopt_env.observers.inputs import fingerprints
+from lhopt_env.tasks.copying import Memo, copy_only
 from lhopt_env.tasks.examples import Examples, as_examples
 from lhopt_env.tasks.randomness import Purpose, Randomness, stream
 
@@ -81,6 +88,13 @@ class IndexFeed:
         self._streams[member] = stream(seed, Purpose.BATCHES)
         self._position[member] = self._end
 
+    def __deepcopy__(self, memo: Memo) -> Self:
+        return copy_only(self, memo, "_order", "_position", "_streams", "new_epoch")
+
+    def copy_member(self, source: int, target: int) -> None:
+        self._order[target], self._position[target] = self._order[source], self._position[source]
+        self._streams[target] = copy.deepcopy(self._streams[source])
+
     def _rewind(self, member: int) -> None:
         self._position[member] = 0
         if self._examples.shuffle:
@@ -114,30 +128,83 @@ class IndexFeed:
         return self._take(self._order.take(starts[:, None] + np.arange(sizes[0])))
 
 
+class _Reader:
+    """One member's place in an iterable. No iterator can be copied, so a copy reads its epoch again up to there."""
+
+    def __init__(self, batches: Iterable[Any], seed: int, device: torch.device) -> None:
+        self._batches = batches
+        # A list holds finished batches, so reading it draws no random number.
+        self._listed = type(batches) in (list, tuple)
+        self._randomness: Any = nullcontext() if self._listed else Randomness(seed, Purpose.BATCHES, device, batches)
+        self._iterator: Iterator[Any] | None = iter(())
+        self._epoch_randomness, self._taken, self._first = self._randomness, 0, None
+
+    def __deepcopy__(self, memo: Memo) -> Self:
+        if isinstance(self._batches, Iterator):
+            raise ValueError(
+                f"Task.train is an iterator ({type(self._batches).__name__}), which cannot be read again, so its run "
+                "cannot be copied. Pass something like a DataLoader or a list."
+            )
+        twin = copy_only(self, memo, "_randomness")
+        twin._iterator = None if self._taken else iter(())
+        return twin
+
+    def _mark(self, batch: Any) -> Any:
+        return None if self._listed else fingerprints(batch).tolist()
+
+    def _catch_up(self) -> Iterator[Any]:
+        with copy.deepcopy(self._epoch_randomness):
+            iterator = iter(self._batches)
+            first = self._mark(next(iterator, None))
+            deque(islice(iterator, self._taken - 1), maxlen=0)
+        if first != self._first:
+            warnings.warn(
+                "Task.train gave other batches when it was read again, so this branch may not be exact. "
+                "It should draw from the global generators or its DataLoader's, and keep no state between epochs.",
+                stacklevel=2,
+            )
+        return iterator
+
+    def read(self) -> tuple[Any, bool]:
+        """The next batch, and whether it begins an epoch."""
+        if self._iterator is None:
+            self._iterator = self._catch_up()
+        with self._randomness:
+            batch = next(self._iterator, StopIteration)
+        if new_epoch := batch is StopIteration:
+            self._epoch_randomness, self._taken = copy.deepcopy(self._randomness), 0
+            with self._randomness:
+                self._iterator = iter(self._batches)
+                batch = next(self._iterator, StopIteration)
+            if batch is StopIteration:
+                raise no_batches("train", self._batches)
+            self._first = self._mark(batch)
+        self._taken += 1
+        return batch, new_epoch
+
+
 class IterableFeed:
     """Draws from any iterable, under each member's own random state."""
 
     def __init__(self, batches: Iterable[Any], members: int, device: torch.device) -> None:
+        if isinstance(batches, DataLoader) and batches.persistent_workers:
+            # Such a loader has one iterator for all its readers, and seeds its workers only once.
+            vars(batches := copy.copy(batches))["persistent_workers"] = False
         self._batches, self._device = batches, device
-        self._iterators: dict[int, Iterator[Any]] = {}
-        self._randomness: dict[int, Randomness] = {}
+        self._readers: dict[int, _Reader] = {}
         self.new_epoch = np.zeros(members, dtype=bool)
 
+    def __deepcopy__(self, memo: Memo) -> Self:
+        return copy_only(self, memo, "_readers", "new_epoch")
+
     def start(self, member: int, seed: int) -> None:
-        self._iterators[member] = iter(())
-        self._randomness[member] = Randomness(seed, Purpose.BATCHES, self._device, self._batches)
+        self._readers[member] = _Reader(self._batches, seed, self._device)
+
+    def copy_member(self, source: int, target: int) -> None:
+        self._readers[target] = copy.deepcopy(self._readers[source])
 
     def draw(self, member: int = 0) -> Any:
-        spent = object()
-        # A list holds finished batches, so reading it draws no random number.
-        with nullcontext() if type(self._batches) in (list, tuple) else self._randomness[member]:
-            batch = next(self._iterators[member], spent)
-            self.new_epoch[member] = batch is spent
-            if batch is spent:
-                self._iterators[member] = iter(self._batches)
-                batch = next(self._iterators[member], spent)
-        if batch is spent:
-            raise no_batches("train", self._batches)
+        batch, self.new_epoch[member] = self._readers[member].read()
         return to_device(batch, self._device)
 
     def draw_all(self, active: np.ndarray) -> Any:

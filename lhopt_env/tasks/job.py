@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from lhopt_env.tasks.copying import Memo, copy_model_state, copy_only
 from lhopt_env.tasks.examples import as_examples
 from lhopt_env.tasks.feeds import make_feed, no_batches, to_device
 from lhopt_env.tasks.randomness import Purpose, Randomness, stream
@@ -97,6 +98,16 @@ class Job:
         self.feed.start(0, seed)
         self._faults = stream(seed, Purpose.FAULTS)
         self._faulty = False
+
+    def __deepcopy__(self, memo: Memo) -> Self:
+        twin = copy_only(self, memo, "randomness", "feed", "_faults")
+        with Randomness(self.seed, Purpose.MODEL, self.device):
+            twin.model = build_model(self.task, self.device)
+        try:
+            copy_model_state(self.model, twin.model, memo)
+        except TypeError as error:
+            raise TypeError(f"The model holds something that cannot be copied, so its run cannot: {error}.") from None
+        return twin
 
     def next_batch(self) -> Any:
         batch = self.feed.draw()

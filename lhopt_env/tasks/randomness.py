@@ -1,10 +1,11 @@
 """Private random state for code that draws from the global generators."""
 
+import copy
 import random
 from collections.abc import Iterable
 from enum import IntEnum
 from functools import lru_cache
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -60,6 +61,12 @@ class Randomness:
         first_torch, self._numpy, self._python = _first_states(seed, purpose, devices)
         self._torch = list(first_torch)
         self._depth = 0
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        # The generators are the global ones, and a state is replaced but never changed.
+        twin = copy.copy(self)
+        twin._torch = list(self._torch)
+        return twin
 
     def _swap(self) -> None:
         for index, generator in enumerate(self._generators):

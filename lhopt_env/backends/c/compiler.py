@@ -81,7 +81,7 @@ def _kernel(function: Callable[..., Any], arguments: tuple[Any, ...], tools: Too
         given = iter(tensors)
         return function(*(next(given) if isinstance(each, _Shaped) else each for each in arguments))
 
-    example = [torch.ones(1, *each.shape) for each in arguments if isinstance(each, _Shaped)]
+    example = [torch.ones(1, *each.shape, dtype=torch.float32) for each in arguments if isinstance(each, _Shaped)]
     try:
         return Kernel(of_tensors, example, [True] * len(example), tools)
     except Unsupported as reason:

@@ -20,7 +20,7 @@ from lhopt_env.tasks.job import Job
 FLOOR = -math.log(100)
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore:.*LHOpt-v0 is out of date")
 @pytest.mark.parametrize("settings", [{}, {"task": "digits-mlp", "action_type": "continuous", "rule": "muon"}])
 def test_gymnasiums_checker(settings):
     check_env(gym.make("lhopt_env:LHOpt-v0", **settings).unwrapped)

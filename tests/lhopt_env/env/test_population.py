@@ -114,7 +114,7 @@ def noisy(model, batch):
 def test_a_model_that_cannot_be_stacked_runs_one_by_one_and_says_so_once(make_task, loss, reason):
     with pytest.warns(UserWarning, match=f"one by one.*{reason}") as caught:
         compare({"task": make_task(loss=loss, steps=20)}, decisions=3, atol=0)
-    assert len(caught) == 1
+    assert sum("one by one" in str(warning.message) for warning in caught) == 1
 
 
 class RandomFeatures(nn.Linear):

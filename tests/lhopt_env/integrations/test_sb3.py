@@ -14,7 +14,7 @@ from lhopt_env.integrations.sb3 import CohortRanks, PopulationVecEnv, as_policy
 from lhopt_env.tasks.models import Quadratic, own_loss
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore:.*LHOpt-v0 is out of date")
 @pytest.mark.parametrize("action_type", ["discrete", "continuous"])
 def test_sb3s_checker(make_task, action_type):
     check_env(LHOptEnv(task=make_task(), action_type=action_type, render_mode="rgb_array"), skip_render_check=False)

@@ -1,0 +1,32 @@
+"""The registered environments. A version's defaults never change, so they are written out here."""
+
+import gymnasium
+
+_V1_FAMILIES = (
+    *("classification", "regression", "autoencoder", "convolution", "recurrent", "transformer", "quadratic"),
+    *("fine-tuning", "images", "residual", "code", "repetition", "adaptation"),
+)
+# The settings of the default shipped policy, as it was when this version was made.
+V1 = {
+    "task": tuple(f"family-{name}" for name in _V1_FAMILIES),
+    "rule": "shampoo",
+    "actions": ("lr", "lr-embedding", "lr-head", "lr-vector", "momentum", "weight-decay", "gradient-accumulation"),
+    "observers": (
+        *("log-update-size", "log-weight-growth", "log-noise-scale", "log-momentum-gradient-ratio"),
+        *("cosine-gradient-momentum", "cosine-gradient-update", "cosine-gradient-weights"),
+        *("cosine-consecutive-gradients", "progress", "log-steps", "log-update-cost", "log-structure"),
+        *("gradient-trend", "gradient-fall", "gradient-drop", "gradient-spread"),
+        *("log-passes", "log-planned-passes", "log-weights-per-example", "hyperparameters"),
+    ),
+    "relative_decay": 0.003,
+    "most_decay": 12.0,
+    "balance_embeddings": True,
+    "protect_pretrained": True,
+    "stand_ins": True,
+}
+
+
+def register() -> None:
+    single = "lhopt_env.environment:LHOptEnv"
+    gymnasium.register("LHOpt-v0", single, vector_entry_point="lhopt_env.vector:LHOptVectorEnv")
+    gymnasium.register("LHOpt-v1", single, vector_entry_point="lhopt_env.vector:NextStepVectorEnv", kwargs=V1)
