@@ -14,7 +14,7 @@ from lhopt_env.benchmarks.measure import Ladder, typical_loss
 from lhopt_env.benchmarks.peers import RECIPES
 from lhopt_env.benchmarks.runner import Runner
 from lhopt_env.benchmarks.runs import FRESH_SEEDS, Outcome, Run
-from lhopt_env.benchmarks.steered import FixedAccumulation, Replay, action_names, average_moves
+from lhopt_env.benchmarks.steered import FixedAccumulation, Replay, average_moves
 from lhopt_env.benchmarks.suites import suite_of
 from lhopt_env.benchmarks.tuning import at_rate, mean_loss, nearest_index, search, tune_rate, widen
 from lhopt_env.benchmarks.worker import Description
@@ -140,8 +140,8 @@ async def _blind(bench: Bench, task: str) -> Choice:
         return await bench.runner.outcomes(bench.steered(name, bench.policy), bench.scoring_seeds(name))
 
     everywhere = [outcome for outcomes in await asyncio.gather(*map(played, bench.tasks)) for outcome in outcomes]
-    longest = max((outcome.decisions for outcome in await played(task)), key=len)
-    moves = average_moves(everywhere, [made["progress"] for made in longest], len(action_names(bench.policy)))
+    longest = max(await played(task), key=lambda outcome: len(outcome.decisions))
+    moves = average_moves(everywhere, longest, bench.policy)
     return Choice(bench.steered(task, Replay(bench.policy.settings, moves)))
 
 

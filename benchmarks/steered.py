@@ -29,19 +29,30 @@ class Replay(Agent):
     def __init__(self, settings: Mapping[str, Any], moves: np.ndarray) -> None:
         self.settings, self._moves, self._made = dict(settings), moves, 0
 
-    def act(self, observation: np.ndarray) -> np.ndarray:
+    def act(self, observation: np.ndarray) -> Any:
         self._made += 1
-        return self._moves[self._made - 1] if self._made <= len(self._moves) else np.zeros(self._moves.shape[1])
+        # No move at all is an empty answer by name, which fits any number of actions.
+        return self._moves[self._made - 1] if self._made <= len(self._moves) else {}
 
 
-def average_moves(outcomes: Sequence[Outcome], progress: Sequence[float], actions: int) -> np.ndarray:
-    """`[decisions, actions]`: the moves, made at `progress`, that follow the mean of the runs' log multipliers."""
-    total = np.zeros((len(progress), actions))
+def average_moves(outcomes: Sequence[Outcome], like: Outcome, policy: Agent) -> np.ndarray:
+    """`[decisions, actions]`, for the decisions and tensors of `like`: they follow the mean of the log multipliers.
+
+    Models differ in their tensors, so each tensor gets the mean of the moves of all tensors.
+    """
+    if not like.decisions:
+        return np.zeros((0, 0))
+    own, each = len(action_names(policy)), len(policy.settings.get("tensor_actions", ()))
+    progress = [decision["progress"] for decision in like.decisions]
+    total = np.zeros((len(progress), len(like.decisions[0]["moves"])))
     for outcome in outcomes:
         if outcome.decisions:
             made_at = [decision["progress"] for decision in outcome.decisions]
             sums = np.cumsum([decision["moves"] for decision in outcome.decisions], axis=0)
-            total += np.stack([np.interp(progress, made_at, column, left=0) for column in sums.T], axis=1)
+            reached = np.stack([np.interp(progress, made_at, column, left=0) for column in sums.T], axis=1)
+            total[:, :own] += reached[:, :own]
+            for column in range(own, own + each):
+                total[:, column::each] += reached[:, column::each].mean(axis=1, keepdims=True)
     return np.diff(total / len(outcomes), axis=0, prepend=0)
 
 
@@ -52,11 +63,14 @@ class FixedAccumulation(Agent):
         self.policy, self.settings = policy, dict(policy.settings)
 
     def act(self, observation: np.ndarray) -> np.ndarray:
-        free = [parse_action(name).prefix.name != "gradient-accumulation" for name in action_names(self.policy)]
-        return self.policy.act(observation) * np.array(free)
+        moves = np.array(self.policy.act(observation), dtype=float)
+        for index, name in enumerate(action_names(self.policy)):
+            if parse_action(name).prefix.name == "gradient-accumulation":
+                moves[index] = 0
+        return moves
 
 
-def action_names(policy: Agent) -> tuple[str, ...]:
+def action_names(policy: Agent) -> tuple[Any, ...]:
     return policy.settings.get("actions", PolicySettings.model_fields["actions"].default)
 
 

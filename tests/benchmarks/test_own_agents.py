@@ -17,8 +17,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from lhopt_env import Family, Tracker
-from lhopt_env.policy.agent import Agent
+from lhopt_env import Agent, Family, Hyperparameter, Tracker
 from mine import overfits
 from my_constants import rise
 
@@ -35,7 +34,14 @@ class Counting(Agent):
 
 
 def plain(observation):
-    return {"lr": 0.5}
+    return {"lr": 0.5, "lr-tensor-0": 0.25, "smoothing": -0.5}
+
+
+plain.settings = {
+    "rule": torch.optim.RMSprop,
+    "actions": ("lr", Hyperparameter("smoothing", start=0.1, apply=lambda model, value: None)),
+    "tensor_actions": ("lr",),
+}
 
 
 def locked(observation, lock=threading.Lock()):
@@ -79,10 +85,12 @@ def test_an_agent_with_memory_and_a_tracker_reaches_a_worker_with_its_controls(a
     assert not any(rate_moves(methods["rule-tuned"]))
 
 
-def test_a_plain_function_is_judged_with_every_control(agents, judge):
-    results = judge("overfits", policy=f"{agents}:plain", methods=("policy", "controls", "accumulation"), seeds=1)
-    assert set(rate_moves(json.loads(results.to_json())["tasks"][0]["methods"]["policy"])) == {0.5}
-    assert not any(row.diverged for row in results.summary)
+def test_a_plain_function_with_a_rule_and_actions_of_its_own_is_judged_with_every_control(agents, judge):
+    methods = ("policy", "controls", "accumulation")
+    entries = judge("overfits", policy=f"{agents}:plain", methods=methods, seeds=1).tasks[0].methods
+    for name in ("policy", "blind", "fixed-accumulation"):
+        assert entries[name].runs[0].outcome.decisions[0]["moves"] == [0.5, -0.5, 0.25]
+    assert entries["rule-tuned"].runs[0].outcome.decisions[0]["hyperparameters"]["smoothing"] == 0.1
 
 
 def test_runs_are_kept_until_the_agent_its_tracker_its_weights_or_an_import_changes(agents, judge, executed):

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import cloudpickle
 import numpy as np
@@ -28,18 +29,25 @@ def test_another_unit_changes_the_stored_weights_and_not_the_function(name):
         torch.testing.assert_close(64 * stored.grad, weight.grad)
 
 
-def test_the_average_schedule_is_the_mean_of_log_multipliers_at_equal_progress():
-    def made(*pairs):
-        return Outcome(1.0, decisions=[{"progress": progress, "moves": [move]} for progress, move in pairs])
+def made(*pairs):
+    return Outcome(1.0, decisions=[{"progress": progress, "moves": moves} for progress, *moves in pairs])
 
-    moves = average_moves([made((0.2, 1.0), (0.6, 1.0)), made((0.2, 0.0), (0.4, -1.0), (0.6, -1.0))], [0.2, 0.6], 1)
-    assert moves.tolist() == [[0.5], [-0.5]]
+
+def test_the_average_schedule_is_the_mean_of_log_multipliers_at_equal_progress():
+    runs = [made((0.2, 1.0), (0.6, 1.0)), made((0.2, 0.0), (0.4, -1.0), (0.6, -1.0))]
+    assert average_moves(runs, runs[0], SimpleNamespace(settings={"actions": ["lr"]})).tolist() == [[0.5], [-0.5]]
+
+
+def test_each_tensor_gets_the_mean_move_of_all_tensors_of_all_models():
+    policy = SimpleNamespace(settings={"actions": ["lr"], "tensor_actions": ["lr", "momentum"]})
+    runs = [made((0.5, 1, 2, 10, 4, 30)), made((0.5, 3, 7, 40))]
+    assert average_moves(runs, runs[0], policy).tolist() == [[2, 5, 30, 5, 30]]
 
 
 def test_a_run_replayed_blind_from_its_own_moves_ends_where_it_did(policy_file):
     policy = Policy.load(policy_file)
     seeing = train(policy)
-    moves = average_moves([seeing], [made["progress"] for made in seeing.decisions], len(policy.action_names))
+    moves = average_moves([seeing], seeing, policy)
     assert np.abs(moves).max() > 0.01
     assert train(Replay(policy.settings, moves)).loss == pytest.approx(seeing.loss, rel=1e-3)
 
