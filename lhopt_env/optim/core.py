@@ -75,11 +75,14 @@ class InnerOptimizer:
         with torch.no_grad(), without_autocast(self.params[0].weight.device):
             clock.count_step(active)
             gradients, norms, valid = self._check(gradients, active, norms)
+            # A gradient of zero has no direction to normalise, and counts as none.
+            usable = valid & (norms > 0) if self.clipper.normalises else valid
             # The statistics set a gradient against the state from before it.
-            self._sample(gradients, norms, losses, active, valid)
-            due, accumulating = self._due(active, valid)
-            if accumulating and _some(valid):
-                accumulator.add(gradients, valid)
+            self.trends.add_step(valid, norms, losses)
+            self._sample(gradients, norms, active, usable)
+            due, accumulating = self._due(active, usable)
+            if accumulating and _some(usable):
+                accumulator.add(gradients, usable)
             if _some(due):
                 scale = self._ones
                 if accumulating:
@@ -88,7 +91,7 @@ class InnerOptimizer:
                     norms = scale * self.norms(gradients)[0]
                 gradients, scale = self.clipper.clip(gradients, scale, norms, due, values["grad-norm-clip"])
                 rates = self.hyper.applied_rates * clock.schedule()[:, None]
-                self.updater.update(gradients, scale, due, rates, values, self.clipper.running_norm, clock.state.steps)
+                self.updater.update(gradients, scale, due, rates, values, self.clipper.clipped_norm, clock.state.steps)
                 clock.count_update(due)
                 if accumulating:
                     accumulator.clear(due)
@@ -112,17 +115,13 @@ class InnerOptimizer:
                 zero_rows(gradients, ~valid)
         return self.updater.admit(gradients) if count else gradients, norms, valid
 
-    def _sample(
-        self, gradients: Gradients, norms: np.ndarray, losses: np.ndarray | None, active: np.ndarray, valid: np.ndarray
-    ) -> None:
+    def _sample(self, gradients: Gradients, norms: np.ndarray, active: np.ndarray, valid: np.ndarray) -> None:
         statistics, clock, updater = self.statistics, self.clock, self.updater
-        self.trends.add_step(valid, norms, losses)
-        wait = clock.steps_to_sample()
         if _some(statistics.state.paired):
-            if _some(sampled := valid & (wait == 0) & (statistics.state.paired > 0)):
-                values, usual = self.hyper.values, self.clipper.running_norm
-                updater.set_coefficients(values, usual, values["lr"], True, values["lr"])
-                statistics.sample(updater, gradients, sampled, norms, usual * (self.clipper.state.correction > 0))
+            if _some(sampled := valid & (clock.steps_to_sample() == 0) & (statistics.state.paired > 0)):
+                values = self.hyper.values
+                updater.set_coefficients(values, self.clipper.clipped_norm, values["lr"], True, values["lr"])
+                statistics.sample(updater, self.clipper, gradients, sampled, norms)
             statistics.unpair(active)
         if _some(kept := valid & (clock.steps_to_sample(1) == 0)):
             statistics.keep(updater.buckets, gradients, kept, norms)

@@ -20,6 +20,8 @@ from lhopt_env.optim.rules.base import PLAIN, Kernels
 NORM_MIX = 0.05
 # The square of a larger gradient would overflow float32, and Adam would never recover.
 LARGEST_NORM = 1e18
+# Normalising brings a gradient up to this share of the running norm. More amplifies easy batches, less stalls longer.
+SMALLEST_SHARE = 1 / 4
 
 
 def _row_norms(x: Tensor) -> Tensor:
@@ -132,11 +134,22 @@ class ClipperState(State):
 class Clipper:
     def __init__(self, members: int, kind: str, shards: Shards | None) -> None:
         self._kind, self._shards, self.state = kind, shards, ClipperState(members)
+        self.normalises = kind == "normalise"
 
     @property
     def running_norm(self) -> np.ndarray:
         """`[members]`: the geometric mean of recent clipped norms, or 1 before the first."""
         return np.exp(self.state.log_norm / np.maximum(self.state.correction, 1e-30))
+
+    @property
+    def unit(self) -> np.ndarray:
+        """`[members]`: the size of what the rule takes for a gradient of norm 1."""
+        return self.running_norm if self.normalises else np.ones_like(self.state.log_norm)
+
+    @property
+    def clipped_norm(self) -> np.ndarray:
+        """`[members]`: the running norm as the rule sees it."""
+        return np.ones_like(self.state.log_norm) if self.normalises else self.running_norm
 
     @property
     def clipped_share(self) -> np.ndarray:
@@ -150,22 +163,33 @@ class Clipper:
         A scope may have a limit of its own, but the norm is always the whole gradient's.
         """
         state = self.state
-        if self._kind == "relative":
-            largest = limits * np.where(state.correction, self.running_norm, np.inf)[:, None]
+        if self.normalises:
+            # The rule never learns the gradients' scale, so no outlier and no change of scale can stall it.
+            norms = np.maximum(norms, 1 / LARGEST_NORM**2)
+            self._follow(norms, due)
+            shares = (norms / self.running_norm)[:, None]
+            factors = np.minimum(np.maximum(shares, SMALLEST_SHARE), limits) / norms[:, None]
+            clipped = np.logical_or.reduce(shares > limits, 1)
         else:
-            largest = limits if self._kind == "norm" else limits * np.inf
-        largest = np.minimum(largest, LARGEST_NORM)
-        factors = largest / np.maximum(norms[:, None], largest)
-        clipped = np.minimum.reduce(factors, 1) < 1
+            if self._kind == "relative":
+                largest = limits * np.where(state.correction, self.running_norm, np.inf)[:, None]
+            else:
+                largest = limits if self._kind == "norm" else limits * np.inf
+            largest = np.minimum(largest, LARGEST_NORM)
+            factors = largest / np.maximum(norms[:, None], largest)
+            clipped = np.minimum.reduce(factors, 1) < 1
+            self._follow(np.maximum(norms * np.maximum.reduce(factors, 1), 1e-300), due & (norms > 0))
         if self._kind == "value":
             gradients, clipped = self._clip_values(gradients, scale, limits)
             scale = np.ones_like(scale)
-        mix = NORM_MIX * (due & (norms > 0))
-        state.log_norm += mix * (np.log(np.maximum(norms * np.maximum.reduce(factors, 1), 1e-300)) - state.log_norm)
-        state.correction += mix * (1 - state.correction)
         state.window_updates += due
         state.window_clipped += due & clipped
         return gradients, factors * scale[:, None]
+
+    def _follow(self, norms: np.ndarray, rows: np.ndarray) -> None:
+        state, mix = self.state, NORM_MIX * rows
+        state.log_norm += mix * (np.log(norms) - state.log_norm)
+        state.correction += mix * (1 - state.correction)
 
     def _clip_values(self, gradients: Gradients, scale: np.ndarray, limits: np.ndarray) -> tuple[Gradients, np.ndarray]:
         results, over = list(gradients), []

@@ -13,7 +13,7 @@ class OptimSettings(PolicySettings):
     """A policy's settings, and those that belong to the run."""
 
     lr: float | None = Field(None, gt=0)
-    """The starting rate. By default a hundredth of the starting RMS of the hidden weights."""
+    """The starting rate. By default it follows from relative_lr."""
     weight_decay: float | None = Field(None, ge=0)
     """Decoupled weight decay on every parameter, as in torch.optim.AdamW."""
     accumulation: int = Field(1, ge=1, le=MOST_ACCUMULATION)

@@ -18,6 +18,7 @@ from lhopt_env.observers.sums import Sums, dot_products
 from lhopt_env.observers.trackers import Snapshot
 from lhopt_env.optim.buckets import Bucket, sketch_stride
 from lhopt_env.optim.control.hyperparameters import Hyperparameters
+from lhopt_env.optim.gradients import Clipper
 from lhopt_env.optim.params import USUAL_RMS, Gradients, Param, membership, trainable_size
 from lhopt_env.optim.settings import OptimSettings
 from lhopt_env.optim.updater import Updater
@@ -95,21 +96,23 @@ class Statistics:
                 yield Sample(bucket.indices, [tensor.contiguous() for tensor in five], first.size, scale)
 
     def sample(
-        self, updater: Updater, gradients: Gradients, rows: np.ndarray, norms: np.ndarray, usual: np.ndarray
+        self, updater: Updater, clipper: Clipper, gradients: Gradients, rows: np.ndarray, norms: np.ndarray
     ) -> None:
-        """Adds this step to the statistics of `rows`, before the gradients are used. `usual` is the running norm."""
+        """Adds this step to the statistics of `rows`, before the gradients are used."""
         samples = self._samples(updater, gradients)
         kept = list(samples) if self.summaries.kinds else []
         sums = self.sampler.measure(kept or samples, partial(updater.kernels.along_rows, dot_products))
         sums[:, [gradient is None for gradient in gradients]] = 0
         # Correcting the two sums spares a pass over the momentum.
-        correction = np.maximum(updater.state.correction, 1e-4)
+        correction = np.maximum(updater.state.correction, 1e-4) / clipper.unit[:, None]
         sums[..., _MM] /= correction**2
         sums[..., _GM] /= correction
         # A spike counts as if it were four times the running norm, so that it cannot drown the other samples.
         largest = np.maximum(np.maximum(norms, self.state.previous_norm), 1e-100)
         rows = rows & np.isfinite(sums).all((1, 2))
-        self.sampler.add(sums, np.where(usual, np.maximum(usual, largest / 4), largest), rows)
+        self.sampler.add(
+            sums, np.where(clipper.state.correction, np.maximum(clipper.running_norm, largest / 4), largest), rows
+        )
         if kept:
             self._summarise(kept, gradients, rows)
 

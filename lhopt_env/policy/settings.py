@@ -62,14 +62,20 @@ class PolicySettings(Settings):
     """The starting epsilon. Less lets Adam blow the rounding errors of a zero gradient up into steps."""
     refresh_steps: int = Field(10, ge=10, le=10_000)
     """The most steps between new preconditioners of shampoo. It starts at 10, and grows with the run up to this."""
+    largest_vocabulary: int = Field(4096, ge=0)
+    """Under shampoo, an embedding with more rows takes AdamW. Most of its rows have no gradient at a step."""
+    fade_below: float = Field(0.0, ge=0, le=2)
+    """Shampoo's update shrinks with the momentum once that is below this share of its usual size."""
+    relative_lr: float = Field(0.01, gt=0)
+    """Unless lr is given, the starting rate is this times the RMS of the hidden weights."""
     scale_free: bool = True
     """Measure epsilon and SGD's step in running gradient sizes, so that the unit of the loss does not matter."""
     relative_decay: float = Field(1e-3, ge=0)
     """Unless weight_decay is given, matrices decay by this over the starting RMS of the hidden weights."""
     most_decay: float | None = Field(None, ge=1)
     """The most that actions multiply the decay by. With it, a raise also counts for less in a long run."""
-    clipping: Literal["relative", "norm", "value", "none"] = "relative"
-    """Clip the global norm relative to its running value, the global norm, each value, or nothing."""
+    clipping: Literal["relative", "normalise", "norm", "value", "none"] = "relative"
+    """Clip the norm relative to its running value, that from both sides, the norm itself, each value, or nothing."""
     grad_norm_clip: float = Field(1.5, gt=0)
     """The starting limit for clipping."""
     balance_embeddings: bool = False

@@ -18,9 +18,10 @@ from lhopt_env.tasks.harder import HARDER_FAMILIES
 from lhopt_env.tasks.named import NAMED_TASKS
 from lhopt_env.tasks.suites import SUITE_TASKS
 from lhopt_env.tasks.task import Task
+from lhopt_env.tasks.unusual import UNUSUAL_FAMILIES
 
 TASKS: dict[str, Callable[[], Task]] = NAMED_TASKS | SUITE_TASKS
-ALL_FAMILIES = FAMILIES | HARDER_FAMILIES
+ALL_FAMILIES = FAMILIES | HARDER_FAMILIES | UNUSUAL_FAMILIES
 # Each task of a benchmark has its peers tuned, which takes minutes.
 DRAWS_PER_FAMILY = 3
 

@@ -13,8 +13,6 @@ from lhopt_env.optim.params import Param, membership
 from lhopt_env.optim.settings import OptimSettings
 from lhopt_env.policy.actions import PREFIXES, Action, Hyperparameter
 
-# In units of the weights' RMS. It is on the low side for every task, since too low a start is the cheaper fault.
-STARTING_RATE = 0.01
 # How far a multiplier may stray, unless its value's own range is the only limit.
 REACH = math.log(100)
 _UNLIMITED = ("lr", "adam-eps", "gradient-accumulation")
@@ -74,7 +72,7 @@ class Hyperparameters:
         own_decays = np.array([param.weight_decay for param in self._params], dtype=float)
         has_own = ~np.isnan(own_rates)
         given = has_own | (settings.lr is not None)
-        start = Start(where, rms, unit, given, lr=STARTING_RATE * unit, factors=np.ones_like(rms))
+        start = Start(where, rms, unit, given, lr=settings.relative_lr * unit, factors=np.ones_like(rms))
         for heuristic in self._heuristics:
             heuristic.start(start)
         np.copyto(state.lr, settings.lr or (has_own.all() and own_rates.max()) or start.lr, where=whole)

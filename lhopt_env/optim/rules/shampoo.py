@@ -27,6 +27,8 @@ GRAM_SAMPLES = 6
 # Updates that get new preconditioners in any case, since the first Gram matrices change fast.
 FIRST_REFRESHES = 4
 UPDATE_RMS = 0.2
+# The usual size of the momentum is averaged over this much longer a time than the momentum itself.
+USUAL_MIX = 1 / 5
 
 
 def inverse_root(matrices: Tensor) -> Tensor:
@@ -122,9 +124,7 @@ def _estimate(left: Side, right: Side, gradient: Tensor, mix: Tensor, *state: Te
 
 def _precondition(left: Side, right: Side, ahead: Tensor, left_root: Tensor, right_root: Tensor) -> Tensor:
     u = left.from_left(left_root, right.from_right(right_root, _as_matrix(ahead, left, right)))
-    u = (u[:, : left.length, : right.length] if left.padding or right.padding else u).reshape(ahead.shape)
-    rms = torch.linalg.vector_norm(u, dim=1, keepdim=True).clamp_(min=1e-30)
-    return u.div_(rms.div_(UPDATE_RMS * ahead.shape[1] ** 0.5))
+    return (u[:, : left.length, : right.length] if left.padding or right.padding else u).reshape(ahead.shape)
 
 
 def _look_ahead(ahead: Tensor, momentum: Tensor, mix: Any) -> None:
@@ -144,17 +144,19 @@ class Shampoo(Rule):
     right: Side
     matrices: int
     refresh_steps: int
+    fade_below: float
 
     @classmethod
-    def of(cls, matrix: tuple[int, int], matrices: int, compact: bool, refresh_steps: int) -> "Shampoo":
+    def of(cls, matrix: tuple[int, int], matrices: int, compact: bool, *options: Any) -> "Shampoo":
         """With `compact`, blocks shrink until they hold one number per weight."""
         most_numbers = math.prod(matrix) / 2 if compact else math.inf
-        return cls(Side.of(matrix[0], most_numbers), Side.of(matrix[1], most_numbers), matrices, refresh_steps)
+        return cls(Side.of(matrix[0], most_numbers), Side.of(matrix[1], most_numbers), matrices, *options)
 
     def extra_state(self) -> dict[str, tuple[int, ...]]:
         sides = {"left": self.left, "right": self.right}
         shapes = {name: (self.matrices * side.blocks * side.size, side.size) for name, side in sides.items()}
-        return {f"{name}_{part}": shape for name, shape in shapes.items() for part in ("gram", "root")}
+        usual = {"usual_norm": (self.matrices, 1)} if self.fade_below else {}
+        return {f"{name}_{part}": shape for name, shape in shapes.items() for part in ("gram", "root")} | usual
 
     def next_refresh(self, steps: np.ndarray, count: np.ndarray) -> np.ndarray:
         # Counting steps keeps a stack's members in time, however they accumulate.
@@ -195,4 +197,14 @@ class Shampoo(Rule):
                     )
         kernels.along_rows(_look_ahead, ahead, state["momentum"], k.mix)
         u = kernels.across_members(_precondition, *sides, each, *tensors[:2])
-        return u if self.matrices == 1 else u.reshape(ahead.shape)
+        return self._at_fixed_size(u, state, k.mix).view(ahead.shape)
+
+    def _at_fixed_size(self, u: Tensor, state: dict[str, Tensor], mix: Tensor) -> Tensor:
+        """`[matrices, weights]`. At its full size, a momentum that is dying away would go on pushing for ever."""
+        size = UPDATE_RMS * u.shape[1] ** 0.5
+        norm = torch.linalg.vector_norm(u, dim=1, keepdim=True).clamp_(min=1e-30)
+        if self.fade_below:
+            each = norm.view(-1, self.matrices, 1)
+            usual = state["usual_norm"].lerp_(each, (mix * USUAL_MIX)[..., None])
+            torch.maximum(each, usual * self.fade_below, out=each)
+        return u.div_(norm.div_(size))

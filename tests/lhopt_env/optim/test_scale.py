@@ -1,0 +1,39 @@
+"""Gradients that vanish, jump or change their scale."""
+
+import pytest
+import torch
+from torch import nn
+
+from lhopt_env import LHOpt
+
+SETTINGS = {"policy": None, "clipping": "normalise", "lr": 0.02, "weight_decay": 0.0, "shape": "constant"}
+
+
+def test_normalising_keeps_each_gradient_between_a_quarter_and_the_limit_of_the_running_norm():
+    weight, moved = nn.Parameter(torch.zeros(1)), []
+    optimizer = LHOpt([weight], 1000, rule="sgd", scale_free=False, momentum=0.0, **SETTINGS)
+    for size in (1e20, 1e20, 1e26, 0.0, 1e-9):
+        before, weight.grad = weight.item(), torch.full((1,), size)
+        optimizer.step()
+        moved.append((before - weight.item()) / 0.02)
+    assert moved == pytest.approx([1, 1, 1.5, 0, 0.25], abs=1e-5)
+    assert optimizer.skipped_steps == 0
+
+
+@pytest.mark.parametrize(("fade_below", "low", "high"), [(0.0, 0.99, 1.01), (0.5, 0, 0.02)])
+def test_a_matrix_whose_gradient_has_vanished_comes_to_rest(fade_below, low, high):
+    torch.manual_seed(0)
+    idle, busy = (nn.Parameter(torch.randn(6, 8)) for _ in range(2))
+    optimizer = LHOpt([idle, busy], 1000, rule="shampoo", fade_below=fade_below, **SETTINGS)
+    for step in range(100):
+        before, idle.grad, busy.grad = idle.detach().clone(), torch.randn(6, 8) * (step < 20), torch.randn(6, 8)
+        optimizer.step()
+    assert low <= (idle - before).square().mean().sqrt() / (0.2 * 0.02) < high
+
+
+def test_a_table_past_the_largest_vocabulary_takes_adamw():
+    model = nn.Sequential(nn.Embedding(20, 4), nn.Linear(4, 20))
+    optimizer = LHOpt(model, 10, policy=None, rule="shampoo", largest_vocabulary=10)
+    model(torch.arange(3)).sum().backward()
+    optimizer.step()
+    assert ["variance" in optimizer.state[layer.weight] for layer in model] == [True, False]
