@@ -2,8 +2,8 @@
 
 import io
 import json
-import pickle
-from dataclasses import asdict, dataclass
+import zipfile
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,10 @@ from lhopt_env.agents.learner import Learner
 from lhopt_env.agents.recipe import Recipe
 from lhopt_env.files import write_atomically
 from lhopt_env.policy.network import Policy
+from lhopt_env.policy.own import OWN, dump
 
-FORMAT = 1
-CHECKPOINT, POLICY, SUMMARY = "checkpoint.pt", "policy.safetensors", "summary.json"
+FORMAT = 2
+CHECKPOINT, POLICY, SUMMARY, START = "checkpoint.pt", "policy.safetensors", "summary.json", "start.safetensors"
 
 
 @dataclass
@@ -31,13 +32,18 @@ class Tally:
     """Cohorts whose worker died or hung."""
     calibrated: bool = False
     gain: float = 0.0
-    """A running mean of log(final loss with neutral actions / final loss with the policy)."""
+    """A running mean of log(the best yardstick's final loss / the policy's)."""
+    trailing: dict[str, float] = field(default_factory=dict)
+    """For each entry of the mixture, a running share of the cohorts in which that gain was negative."""
+    comparison: dict[str, Any] | None = None
+    """The finished policy against the one that it started from."""
 
 
-def save(out: Path, recipe: Recipe, learner: Learner, tally: Tally) -> None:
+def save(out: Path, recipe: Recipe, references: dict[str, list[str]], learner: Learner, tally: Tally) -> None:
     state = {
         "format": FORMAT,
-        "recipe": recipe.model_dump(mode="json"),
+        "recipe": dump(recipe, (*OWN, "task")),
+        "references": references,
         "tally": asdict(tally),
         "network": learner.policy.state_dict(),
         "optimizer": learner.policy.optimizer.state_dict(),
@@ -50,17 +56,34 @@ def save(out: Path, recipe: Recipe, learner: Learner, tally: Tally) -> None:
     write_atomically(out / SUMMARY, json.dumps(summary, indent=2, default=np.generic.item).encode())
 
 
+def damaged(out: Path) -> ValueError:
+    return ValueError(
+        f"{out / CHECKPOINT} is damaged, or is not from `lhopt train`. "
+        f"Go on from the policy instead, with --start-from {out / POLICY} and another --out."
+    )
+
+
 def load(out: Path) -> dict[str, Any]:
+    """The checkpoint, in today's format."""
     path = out / CHECKPOINT
     if not path.is_file():
         raise FileNotFoundError(f"There is nothing to resume: {path} does not exist.")
+    content = io.BytesIO(path.read_bytes())
     try:
-        state = torch.load(path, weights_only=True)
-        version = state["format"]
-    except (RuntimeError, pickle.UnpicklingError, EOFError, KeyError, TypeError, OSError):
-        raise ValueError(
-            f"{path} is damaged. Go on from the policy instead, with --start-from {out / POLICY}."
-        ) from None
-    if version != FORMAT:
-        raise ValueError(f"{path} has format version {version}, and this release reads version {FORMAT}.")
+        # torch does not check the archive's checksums, and fails on foreign bytes in many ways.
+        if zipfile.ZipFile(content).testzip() is not None:
+            raise zipfile.BadZipFile
+        content.seek(0)
+        state = torch.load(content, weights_only=True)
+        version = int(dict(state)["format"])
+        if version == 1:
+            # As for a policy file of that format.
+            state |= {"references": {}, "recipe": {"stand_ins": True} | state["recipe"]}
+        if version <= FORMAT:
+            Tally(**state["tally"])
+            state = {key: dict(state[key]) for key in ("recipe", "references", "tally", "network", "optimizer")}
+    except Exception:
+        raise damaged(out) from None
+    if version > FORMAT:
+        raise ValueError(f"{path} has format version {version}, and this release reads versions up to {FORMAT}.")
     return state

@@ -1,21 +1,20 @@
-"""Plays a cohort's episodes with a sampling policy, and scores them against each other. This is a worker's job."""
+"""Plays a cohort's episodes with a sampling policy. This is a worker's job."""
 
+import pickle
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from lhopt_env.agents.recipe import Recipe
-from lhopt_env.env.launcher import Launcher
 from lhopt_env.env.rewards import Outcome, score
-from lhopt_env.env.spaces import Spaces
+from lhopt_env.integrations.sb3 import WORST, CohortRanks, PopulationVecEnv, standardise
 from lhopt_env.policy.network import Policy
+from lhopt_env.tasks.registry import task_source
 
-# In spreads of the cohort. The worst end reaches further, so that a wrecked run costs more than a lucky one earns.
-WORST, BEST = -5.0, 2.5
-# Differences of log loss well below this are not worth learning from.
-SMALLEST_SPREAD = 0.002
 STANDING_ENTRIES = 3
+# Training draws its seeds below this, so those from here on are never trained on.
+TRAINING_SEEDS = 2**31
 
 
 class Episodes(NamedTuple):
@@ -34,56 +33,75 @@ class Episodes(NamedTuple):
     rewards: np.ndarray
     """`[episodes]`: each is paid at its episode's end."""
     gain: float
-    """log(final loss of the neutral member / median final loss of the others)."""
+    """log(final loss of the best yardstick / median final loss of the others)."""
     diverged: int
     steps: int
 
 
-def standardise(scores: np.ndarray) -> np.ndarray:
-    """Scores against their cohort, by median and quartiles, so that one wrecked run does not flatten the rest."""
-    low, middle, high = np.quantile(scores, (0.25, 0.5, 0.75))
-    return ((scores - middle) / ((high - low) / 1.35 + SMALLEST_SPREAD)).clip(WORST, BEST)
+class Player:
+    """A worker's environment. It lasts from cohort to cohort, and so do its tasks and its traced graphs."""
+
+    def __init__(self, recipe: Recipe, device: str) -> None:
+        self.recipe, size = recipe, recipe.cohort_size + recipe.yardsticks
+        self._sources = {label: task_source(entry) for label, (entry, _) in recipe.mixture().items()}
+        keywords = recipe.env_keywords(device) | {"task": next(iter(self._sources.values()))}
+        self._population = PopulationVecEnv(size, cohort_size=size, **keywords)
+        self._envs = CohortRanks(self._population, recipe.tail_weight, unranked=recipe.yardsticks, autoreset=False)
+
+    def _yardstick_actions(self, decision: int) -> np.ndarray:
+        """They take the rate's largest move 0, 1, -1, 2, -2... times, and then change nothing."""
+        neutral = self._population.neutral_action
+        actions = np.tile(neutral, (self.recipe.yardsticks, 1))
+        for member in range(2 * decision + 1, len(actions)):
+            rate = self._population.action_names.index("lr")
+            actions[member, rate] = 2 * neutral[rate] if member % 2 else 0
+        return actions
+
+    def play(self, weights: dict[str, np.ndarray], label: str, index: int) -> Episodes:
+        """The run's `index`-th cohort, on an entry of the mixture. Its yardsticks are not learned from."""
+        recipe, envs, first = self.recipe, self._envs, self.recipe.yardsticks
+        rng, policy = np.random.default_rng([recipe.seed, index]), Policy(recipe.policy_settings(), weights)
+        self._population.configure(task=self._sources[label], update_cost=float(rng.choice(recipe.update_costs)))
+        envs.seed(int(rng.integers(TRAINING_SEEDS)))
+        observations, infos = envs.reset(), envs.reset_infos
+        before, members, record = np.zeros(envs.num_envs), np.arange(envs.num_envs), []
+        done = np.zeros(1, dtype=bool)
+        while not done.any():
+            losses, sound = np.array([info["loss"] for info in infos]), [not info["diverged"] for info in infos]
+            sound = sound if any(sound) else [True] * len(sound)
+            middle = float(np.median(losses[sound]))
+            leads = np.array([score(Outcome(middle, loss, 0, WORST, 0, False, False)) for loss in losses.tolist()])
+            standings = np.stack([standardise(leads), before, np.arcsinh(20 * leads)], axis=1)
+            before = standings[:, 0]
+            log_odds = [np.log(p + 1e-30) for p in policy.probabilities(observations)]
+            actions = np.stack([(odds + rng.gumbel(size=odds.shape)).argmax(1) for odds in log_odds], axis=1)
+            actions[:first] = self._yardstick_actions(len(record))
+            chances = sum(odds[members, chosen] for odds, chosen in zip(log_odds, actions.T, strict=True))
+            seen = observations, np.broadcast_to(np.median(observations[sound], axis=0), observations.shape)
+            observations, rewards, done, infos = envs.step(actions)
+            record.append(([not info["frozen"] for info in infos], *seen, standings, actions, chances))
+        lived, *columns = (np.stack(column, axis=1)[first:] for column in zip(*record, strict=True))
+        observations, medians, standings, actions, chances = (column[lived] for column in columns)
+        returns = [info["return"] for info in infos]
+        return Episodes(
+            observations,
+            medians,
+            standings.astype(np.float32),
+            actions,
+            chances,
+            lengths=lived.sum(1),
+            rewards=rewards[first:],
+            gain=float(np.median(returns[first:]) - max(returns[:first])),
+            diverged=sum(info["diverged"] for info in infos[first:]),
+            steps=sum(info["steps"] for info in infos),
+        )
 
 
 @lru_cache(maxsize=1)
-def _launcher(recipe: Recipe, device: str) -> Launcher:
-    return Launcher(recipe.env_settings(device))
+def _player(recipe: bytes, device: str) -> Player:
+    return Player(pickle.loads(recipe), device)
 
 
-def play_cohort(recipe: Recipe, device: str, weights: dict[str, np.ndarray], index: int) -> Episodes:
-    """The run's `index`-th cohort. Its first member takes neutral actions, as a yardstick, and is not learned from."""
-    rng = np.random.default_rng([recipe.seed, index])
-    policy, launcher = Policy(recipe.policy_settings(), weights), _launcher(recipe, device)
-    launcher.settings = launcher.settings.model_copy(update={"update_cost": float(rng.choice(recipe.update_costs))})
-    spaces, size = Spaces(launcher.settings), recipe.cohort_size + 1
-    runs = launcher.cohort([int(rng.integers(2**31))] * size, shared=True)
-    returns, before, record = np.zeros(size), np.zeros(size), []
-    while (living := ~np.concatenate([run.ended for run in runs])).any():
-        observations = np.concatenate([run.optimizer.observe() for run in runs])
-        losses = np.concatenate([run.optimizer.trends.loss.mean for run in runs])
-        middle = float(np.median(losses[living]))
-        leads = np.array([score(Outcome(middle, loss, 0, WORST, 0, False, False)) for loss in losses.tolist()])
-        standings = np.stack([standardise(leads), before, np.arcsinh(20 * leads)], axis=1)
-        before = standings[:, 0]
-        log_odds = [np.log(p + 1e-30) for p in policy.probabilities(observations)]
-        actions = np.stack([(odds + rng.gumbel(size=odds.shape)).argmax(1) for odds in log_odds], axis=1)
-        actions[0] = spaces.neutral
-        chances = sum(odds[np.arange(size), chosen] for odds, chosen in zip(log_odds, actions.T, strict=True))
-        medians = np.broadcast_to(np.median(observations[living], axis=0), observations.shape)
-        record.append((living, observations, medians, standings, actions, chances))
-        moves = np.split(spaces.moves(actions, size), len(runs))
-        returns += np.concatenate([run.advance(part) for run, part in zip(runs, moves, strict=True)])
-    lived, *columns = (np.stack(column, axis=1)[1:] for column in zip(*record, strict=True))
-    observations, medians, standings, actions, chances = (column[lived] for column in columns)
-    return Episodes(
-        observations,
-        medians,
-        standings.astype(np.float32),
-        actions,
-        chances,
-        lengths=lived.sum(1),
-        rewards=standardise(returns[1:]),
-        gain=float(np.median(returns[1:]) - returns[0]),
-        diverged=int(np.concatenate([run.diverged for run in runs])[1:].sum()),
-        steps=int(sum(run.optimizer.clock.state.steps.sum() for run in runs)),
-    )
+def play_cohort(recipe: bytes, device: str, weights: dict[str, np.ndarray], label: str, index: int) -> Episodes:
+    """`recipe` is pickled, so that a worker knows it again, with the user's own objects in it."""
+    return _player(recipe, device).play(weights, label, index)

@@ -23,7 +23,7 @@ class Handmade:
 
 
 def _move_rate(settings: EnvSettings, log_factor: float) -> np.ndarray:
-    return np.array([log_factor if name == "lr" else 0.0 for name in settings.actions])
+    return np.array([log_factor if name == "lr" else 0.0 for name in settings.action_names])
 
 
 def neutral(settings: EnvSettings, budget: int, seed: int) -> Decide:

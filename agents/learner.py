@@ -1,6 +1,6 @@
 """Stable-Baselines3's PPO, fed with whole cohorts of episodes that workers played."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 
 import numpy as np
 import torch
@@ -8,11 +8,13 @@ from gymnasium import spaces
 from stable_baselines3 import PPO
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.type_aliases import RolloutBufferSamples
 
 from lhopt_env.agents.episodes import STANDING_ENTRIES, Episodes
 from lhopt_env.agents.network import CohortPolicy, inputs
 from lhopt_env.agents.recipe import Recipe
-from lhopt_env.env.spaces import Spaces
+from lhopt_env.policy.layout import Layout
+from lhopt_env.policy.network import TENSOR
 
 MINIBATCHES = 6
 IMITATION_STEPS = 3000
@@ -24,10 +26,29 @@ FIRST_SPREAD = 0.6
 IMITATING_SPREAD, ORDINARY_MOVE = 0.45, 0.8
 
 
+class EpisodeBuffer(RolloutBuffer):
+    """Deals whole episodes into minibatches, for a policy with a memory."""
+
+    def get(self, batch_size: int | None = None) -> Generator[RolloutBufferSamples, None, None]:
+        episodes = np.split(np.arange(self.buffer_size), np.flatnonzero(self.episode_starts[1:, 0]) + 1)
+        columns = (self.observations, self.actions, self.values, self.log_probs, self.advantages, self.returns)
+        for hand in np.array_split(np.random.permutation(len(episodes)), min(MINIBATCHES, len(episodes))):  # noqa: NPY002
+            rows = np.concatenate([episodes[index] for index in hand])
+            yield RolloutBufferSamples(*(self.to_torch(column[rows, 0]) for column in columns))
+
+
+def _bell(centres: np.ndarray, factors: Sequence[np.ndarray], spread: float, most: float = np.inf) -> torch.Tensor:
+    """`[decisions, moves]`: each action's probabilities, bell-shaped around `[decisions, actions]` log-factors."""
+    pairs = zip(centres.T, factors, strict=True)
+    logits = [-(((f - centre[:, None]) / (spread * min(f[-1], most))) ** 2) / 2 for centre, f in pairs]
+    return torch.cat([torch.from_numpy(part).float().softmax(1) for part in logits], dim=1)
+
+
 class Learner(PPO):
     policy: CohortPolicy
 
     def __init__(self, recipe: Recipe, logger: Logger) -> None:
+        self.layout = layout = Layout(recipe)
         super().__init__(
             CohortPolicy,
             None,  # type: ignore[arg-type]
@@ -37,42 +58,40 @@ class Learner(PPO):
             gae_lambda=recipe.gae_lambda,
             ent_coef=recipe.entropy,
             max_grad_norm=1.0,
-            policy_kwargs={"net_arch": list(recipe.layers)},
+            policy_kwargs={"net_arch": recipe.layers, "layout": layout, "memory": recipe.memory},
             seed=recipe.seed,
             device="cpu",
             _init_setup_model=False,
         )
-        self.spaces = Spaces(recipe.env_settings("cpu"))
-        entries = 2 * len(self.spaces.observation_names) + STANDING_ENTRIES
-        self.observation_space, self.action_space = spaces.Box(-np.inf, np.inf, (entries,)), self.spaces.action
+        self.factors = layout.log_factors(layout.tensors)
+        entries = 2 * len(layout.observation_names(layout.tensors)) + STANDING_ENTRIES + 1
+        self.observation_space = spaces.Box(-np.inf, np.inf, (entries,))
+        self.action_space = spaces.MultiDiscrete([len(factors) for factors in self.factors])
         self.n_envs = 1
         self._setup_model()
         self.set_logger(logger)
-        last = f"{len(recipe.layers)}.bias"
-        self.policy.adopt({last: self._bell(np.zeros((1, len(recipe.actions))), FIRST_SPREAD)[0].log().numpy()})
-
-    def _bell(self, centres: np.ndarray, spread: float, most: float = np.inf) -> torch.Tensor:
-        """`[decisions, moves]`: each action's probabilities, bell-shaped around `[decisions, actions]` log-factors."""
-        pairs = zip(centres.T, self.spaces.log_factors, strict=True)
-        logits = [-(((f - centre[:, None]) / (spread * min(f[-1], most))) ** 2) / 2 for centre, f in pairs]
-        return torch.cat([torch.from_numpy(part).float().softmax(1) for part in logits], dim=1)
+        for prefix, factors in (("", layout.factors), (TENSOR, layout.tensor_factors)):
+            if factors:
+                first = _bell(np.zeros((1, len(factors))), factors, FIRST_SPREAD)[0].log().numpy()
+                self.policy.adopt({f"{prefix}{len(recipe.layers)}.bias": first})
 
     def calibrate(self, batch: Sequence[Episodes]) -> None:
         """Fixes how observations are standardised. It is stored with the policy, and never changes again."""
-        observations = np.concatenate([episodes.observations for episodes in batch])
-        self.policy.adopt({"centre": observations.mean(0), "spread": np.maximum(observations.std(0), SMALLEST_SPREAD)})
+        seen, tensors, present = self.layout.split(np.concatenate([episodes.observations for episodes in batch]))
+        seen = tensors[present[..., 0] > 0] if self.layout.row_width else seen
+        self.policy.adopt({"centre": seen.mean(0), "spread": np.maximum(seen.std(0), SMALLEST_SPREAD)})
 
     def imitate(self, batch: Sequence[Episodes], moves: np.ndarray) -> None:
         """Fits the actor to a teacher's `[decisions, actions]` log-factors for the batch's observations."""
         x = torch.from_numpy(np.concatenate([inputs(episodes) for episodes in batch]))
-        wanted, policy = self._bell(moves, IMITATING_SPREAD, ORDINARY_MOVE), self.policy
+        wanted, policy = _bell(moves, self.factors, IMITATING_SPREAD, ORDINARY_MOVE), self.policy
         optimizer = torch.optim.AdamW(policy.parameters(), weight_decay=0.3)
         steps = min(IMITATION_STEPS, len(x))
         for step in range(steps):
             optimizer.param_groups[0]["lr"] = 5e-3 * (1 - step / steps)
             rows = torch.randint(len(x), (256,))
-            logits = policy.action_net(policy.mlp_extractor.forward_actor(x[rows]))
-            parts = logits.split([len(factors) for factors in self.spaces.log_factors], dim=1)
+            logits = policy.action_net(policy.mlp_extractor.forward_actor(x[rows], remember=False))
+            parts = logits.split([len(factors) for factors in self.factors], dim=1)
             loss = -(wanted[rows] * torch.cat([part.log_softmax(1) for part in parts], dim=1)).sum(1).mean()
             optimizer.zero_grad()
             loss.backward()
@@ -82,7 +101,8 @@ class Learner(PPO):
         """One PPO update. The buffer holds the episodes end to end, so it has no step of a member that had ended."""
         x = np.concatenate([inputs(episodes) for episodes in batch])
         ends = np.cumsum(np.concatenate([episodes.lengths for episodes in batch]))
-        buffer = RolloutBuffer(len(x), self.observation_space, self.action_space, "cpu", self.gae_lambda, self.gamma)
+        kind = EpisodeBuffer if self.policy.memory else RolloutBuffer
+        buffer = kind(len(x), self.observation_space, self.action_space, "cpu", self.gae_lambda, self.gamma)
         buffer.observations[:, 0] = x
         buffer.actions[:, 0] = np.concatenate([episodes.actions for episodes in batch])
         buffer.log_probs[:, 0] = np.concatenate([episodes.log_probabilities for episodes in batch])

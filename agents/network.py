@@ -1,70 +1,81 @@
-"""The actor and the critic as an SB3 policy, and the way to and from a `Policy`'s weights."""
+"""The actor and the critic of `lhopt train`, and the way to and from a `Policy`'s weights."""
 
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
-from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from lhopt_env.agents.episodes import STANDING_ENTRIES, Episodes
+from lhopt_env.integrations.sb3_networks import TensorPolicy, Trunks, tanh_layers
 from lhopt_env.policy.layers import REACH
+from lhopt_env.policy.layout import Layout
 
-
-def _tanh_layers(widths: Sequence[int]) -> nn.Sequential:
-    return nn.Sequential(*(layer for a, b in pairwise(widths) for layer in (nn.Linear(a, b), nn.Tanh())))
+CRITIC_LAYERS = (128, 128)
 
 
 def inputs(episodes: Episodes) -> np.ndarray:
-    return np.concatenate([episodes.observations, episodes.cohort_medians, episodes.standings], axis=1)
+    """For each decision: the observation, the cohort's median, the standing, and 1 where an episode starts."""
+    starts = np.zeros((len(episodes.observations), 1), dtype=np.float32)
+    starts[np.cumsum(episodes.lengths) - episodes.lengths] = 1
+    return np.concatenate([episodes.observations, episodes.cohort_medians, episodes.standings, starts], axis=1)
 
 
-class Trunks(nn.Module):
+class CohortTrunks(Trunks):
     """The actor reads the observation alone. The critic also sees how the member stands in its cohort."""
 
-    def __init__(self, entries: int, layers: Sequence[int]) -> None:
-        super().__init__()
-        self.entries = entries
-        self.centre, self.spread = nn.Buffer(torch.zeros(entries)), nn.Buffer(torch.ones(entries))
-        self.actor = _tanh_layers([entries, *layers])
-        self.critic = _tanh_layers([2 * entries + STANDING_ENTRIES, 128, 128])
-        self.latent_dim_pi, self.latent_dim_vf = layers[-1], 128
+    reach = REACH
 
-    def _standardised(self, observations: Tensor) -> Tensor:
-        return ((observations - self.centre) / self.spread).clamp(-REACH, REACH)
+    def __init__(self, layout: Layout, layers: Sequence[int], tensor_outputs: int, memory: int) -> None:
+        super().__init__(layout, layers, tensor_outputs)
+        self.entries = len(layout.observation_names(layout.tensors))
+        self.actor = tanh_layers([self.inputs + memory, *layers])
+        self.critic = tanh_layers([2 * self.inputs + STANDING_ENTRIES, *CRITIC_LAYERS])
+        self.latent_dim_vf = CRITIC_LAYERS[-1]
+        self.gru = nn.GRU(self.inputs, memory, batch_first=True) if memory else None
 
-    def forward_actor(self, x: Tensor) -> Tensor:
-        return self.actor(self._standardised(x[:, : self.entries]))
+    def forward_actor(self, x: Tensor, remember: bool = True) -> Tensor:
+        """To `remember`, `x` must hold whole episodes. Otherwise the memory reads as zero."""
+        pooled, each, present = self.split(x[:, : self.entries])
+        if self.gru is not None:
+            memory = pooled.new_zeros(len(x), self.gru.hidden_size)
+            if remember:
+                lengths = x[:, -1].cumsum(0).unique_consecutive(return_counts=True)[1]
+                padded = self.gru(pad_sequence(list(pooled.split(lengths.tolist())), batch_first=True))[0]
+                memory = padded[torch.arange(padded.shape[1]) < lengths[:, None]]
+            pooled = torch.cat([pooled, memory], 1)
+        return self.with_tensors(self.actor(pooled), each, present)
 
     def forward_critic(self, x: Tensor) -> Tensor:
-        own, median, standing = x.split([self.entries, self.entries, STANDING_ENTRIES], dim=1)
-        own = self._standardised(own)
-        return self.critic(torch.cat([own, 3 * (own - self._standardised(median)), standing], dim=1))
-
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return self.forward_actor(x), self.forward_critic(x)
+        own, median, standing, _ = x.split([self.entries, self.entries, STANDING_ENTRIES, 1], dim=1)
+        own = self.split(own)[0]
+        return self.critic(torch.cat([own, 3 * (own - self.split(median)[0]), standing], dim=1))
 
 
-class CohortPolicy(ActorCriticPolicy):
-    mlp_extractor: Trunks  # type: ignore[assignment]
+class CohortPolicy(TensorPolicy):
+    mlp_extractor: CohortTrunks
+
+    def __init__(self, *arguments: Any, memory: int, **keywords: Any) -> None:
+        self.memory = memory
+        super().__init__(*arguments, **keywords)
+        # The memory has no say at first, so that it does not disturb a policy that was trained without one.
+        self.actor_weights()["0.weight"].data[:, self.mlp_extractor.inputs :] = 0
 
     def _build_mlp_extractor(self) -> None:
-        assert isinstance(self.net_arch, list)
-        self.mlp_extractor = Trunks((self.features_dim - STANDING_ENTRIES) // 2, self.net_arch)
+        outputs = self.outputs(self.layout.tensor_factors)
+        self.mlp_extractor = CohortTrunks(self.layout, self.widths, outputs, self.memory)
 
-    def _actor_tensors(self) -> dict[str, Tensor]:
-        trunks = self.mlp_extractor
-        layers = [*list(trunks.actor)[::2], self.action_net]
-        tensors: dict[str, Tensor] = {
-            f"{i}.{name}": p for i, layer in enumerate(layers) for name, p in layer.named_parameters()
-        }
-        return {"centre": trunks.centre, "spread": trunks.spread, **tensors}
+    def actor_weights(self) -> dict[str, Tensor]:
+        gru = self.mlp_extractor.gru
+        return super().actor_weights() | ({} if gru is None else dict(gru.named_parameters("gru")))
 
     def export(self) -> dict[str, np.ndarray]:
-        return {name: tensor.detach().numpy().copy() for name, tensor in self._actor_tensors().items()}
+        return {name: tensor.detach().numpy().copy() for name, tensor in self.actor_weights().items()}
 
     def adopt(self, weights: Mapping[str, np.ndarray]) -> None:
-        with torch.no_grad():
-            for name, array in weights.items():
-                self._actor_tensors()[name].copy_(torch.from_numpy(array))
+        """Takes some of a policy's weights. A first layer without the memory's columns leaves those as they are."""
+        own = self.actor_weights()
+        for name, array in weights.items():
+            own[name].data[..., : array.shape[-1]] = torch.from_numpy(array)

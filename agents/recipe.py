@@ -4,26 +4,37 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field, NonNegativeFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator
 
-from lhopt_env.env.settings import EnvSettings
+from lhopt_env.policy.own import for_agent, name_of
 from lhopt_env.policy.settings import PolicySettings
 from lhopt_env.settings import Settings
+from lhopt_env.tasks.families import FAMILIES
+from lhopt_env.tasks.registry import weighted
 
 RECIPES = Path(__file__).parent / "recipes"
+LARGEST_RECIPE = 100_000
 
 
 class Recipe(PolicySettings):
     """All that decides what is learned."""
 
-    task: tuple[str, ...] = ()
-    """Tasks, families or file.py:name to train on, each equally likely. By default all families."""
+    task: tuple[Any, ...] | dict[Any, Any] = ()
+    """Tasks, families or file.py:name to train on. End one in =2 to double its share. By default all families."""
+    focus: float = Field(0.0, ge=0, le=1000)
+    """Draw an entry of task up to 1 + this times as often, where the policy trails the yardsticks."""
+    yardsticks: int = Field(1, ge=1, le=99)
+    """Members added to each cohort, at 1, 4, 1/4, 16... times the starting rate. The best is the measure."""
+    tail_weight: float = Field(1.0, gt=0, le=1000)
+    """A run below its cohort's median costs this many times what one as far above it earns."""
     minutes: float | None = Field(None, gt=0)
     """How long to train; 10 unless episodes is given. With --resume, how much longer."""
     episodes: int | None = Field(None, ge=1)
     """Stop after this many episodes instead, which makes a run repeatable. With --resume, how many more."""
     start_from: str | None = None
     """A policy file, or a shipped policy's name, to go on from. It brings its own settings."""
+    compare: int = Field(12, ge=0, le=100_000)
+    """With start_from, end by comparing the policy with its start on so many new seeds. 0 leaves that out."""
     imitate: float | None = Field(None, gt=0)
     """Before PPO, imitate a controller that starts lr |u| / |w| at this value in a run of 500 steps."""
     seed: int = Field(0, ge=0)
@@ -42,6 +53,8 @@ class Recipe(PolicySettings):
     """The inner jobs' budget, in place of each task's own."""
     layers: tuple[PositiveInt, ...] = Field((64, 64), min_length=1)
     """The widths of the policy's hidden layers."""
+    memory: int = Field(0, ge=0, le=4096)
+    """The width of a GRU that the policy remembers its run with. It can be added to a policy that has none."""
     ppo_lr: float = Field(1e-3, gt=0)
     """PPO's learning rate, which falls to a tenth of this by the end."""
     ppo_epochs: int = Field(4, ge=1)
@@ -51,12 +64,30 @@ class Recipe(PolicySettings):
     gae_lambda: float = Field(0.92, ge=0, le=1)
     """Lower trusts the critic more: less noise, more bias."""
 
-    def policy_settings(self) -> PolicySettings:
-        return PolicySettings(**{name: getattr(self, name) for name in PolicySettings.model_fields})
+    @field_validator("compare")
+    @classmethod
+    def _compare(cls, seeds: int) -> int:
+        if seeds == 1:
+            raise ValueError("The setting 'compare' needs at least 2 seeds to tell a gain from noise.")
+        return seeds
 
-    def env_settings(self, device: str) -> EnvSettings:
-        own = self.model_dump(include={"lr", "fault_rate", "steps"}) | {"task": self.task or None, "device": device}
-        return EnvSettings.parse(**self.policy_settings().model_dump(), **own, reward="terminal")
+    def policy_settings(self) -> PolicySettings:
+        return PolicySettings(**for_agent(self))
+
+    def job_keywords(self, device: str) -> dict[str, Any]:
+        """The environment's settings that are not the policy's."""
+        return self.model_dump(include={"lr", "fault_rate", "steps"}) | {"task": self.task or None, "device": device}
+
+    def env_keywords(self, device: str) -> dict[str, Any]:
+        return for_agent(self) | self.job_keywords(device) | {"reward": "terminal", "action_type": "discrete"}
+
+    def mixture(self) -> dict[str, tuple[Any, float]]:
+        """Each entry of `task` and its weight, under a label for the curves. The weights of a repeated name add up."""
+        mixture: dict[str, tuple[Any, float]] = {}
+        for index, (entry, weight) in enumerate(weighted(self.task or list(FAMILIES))):
+            label = entry if isinstance(entry, str) else f"{name_of(entry)}-{index}"
+            mixture[label] = entry, weight + mixture.get(label, (entry, 0))[1]
+        return mixture
 
 
 class Launch(Settings):
@@ -82,17 +113,27 @@ class TrainSettings(Recipe, Launch):
     """Train a policy with PPO."""
 
 
-def read_recipe(name: str) -> dict[str, Any]:
+def find_recipe(name: object) -> Path:
     built_in = RECIPES / f"{name}.toml"
-    path = Path(name) if Path(name).is_file() or not built_in.is_file() else built_in
+    path = Path(str(name)) if Path(str(name)).is_file() or not built_in.is_file() else built_in
     if not path.is_file():
         known = ", ".join(sorted(recipe.stem for recipe in RECIPES.glob("*.toml")))
         raise FileNotFoundError(f"There is no recipe file {name!r}. The built-in recipes are: {known}.")
+    return path
+
+
+def read_recipe(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > LARGEST_RECIPE:
+        raise ValueError(f"{path} is larger than a recipe's limit of {LARGEST_RECIPE:,} bytes.")
     try:
         values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:
         raise ValueError(f"The recipe {path} is not UTF-8 text. Save it as UTF-8.") from None
-    except tomllib.TOMLDecodeError as error:
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise ValueError(f"The recipe {path} is not valid TOML: {error}") from None
     # A key may be spelled as its flag is.
-    return {key.replace("-", "_"): value for key, value in values.items()}
+    keys = [key.replace("-", "_") for key in values]
+    for key in keys:
+        if keys.count(key) > 1:
+            raise ValueError(f"The recipe {path} sets {key} twice, with a hyphen and with an underscore.")
+    return dict(zip(keys, values.values(), strict=True))

@@ -4,13 +4,13 @@ import signal
 import sys
 import threading
 import time
-from collections import deque
 from collections.abc import Generator, Iterator
-from concurrent.futures import FIRST_COMPLETED, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import torch
 from filelock import FileLock, Timeout
@@ -19,54 +19,24 @@ from tqdm import tqdm
 
 from lhopt_env.agents import checkpoint, pending
 from lhopt_env.agents.checkpoint import Tally
+from lhopt_env.agents.comparison import compare
 from lhopt_env.agents.episodes import Episodes, play_cohort
 from lhopt_env.agents.learner import Learner
-from lhopt_env.agents.recipe import Recipe, TrainSettings, read_recipe
+from lhopt_env.agents.plan import Plan, make_plan
+from lhopt_env.agents.recipe import Recipe
 from lhopt_env.agents.teacher import teach
 from lhopt_env.agents.workers import WorkerLost, Workers, open_workers
-from lhopt_env.env.launcher import Launcher
-from lhopt_env.policy.network import Policy, merge_settings
-from lhopt_env.policy.settings import PolicySettings
+from lhopt_env.environment import LHOptEnv
+from lhopt_env.files import check_writable
+from lhopt_env.policy.network import Policy
 
 CHECKPOINT_SECONDS = 20
-DEFAULT_MINUTES = 10.0
 # Jobs handed out per worker. More keeps all busy while the learner is occupied, and makes episodes staler.
 BACKLOG = 3
 # Lost cohorts in a row, per worker, after which the fault is taken to be the task's.
 PATIENCE = 3
-
-
-def _policy_as_recipe(source: str) -> dict[str, Any]:
-    policy = Policy.load(source)
-    widths = [len(array) for name, array in sorted(policy.weights.items()) if name.endswith(".bias")]
-    return policy.settings | {"layers": tuple(widths[:-1])}
-
-
-def resolve(flags: dict[str, Any]) -> tuple[TrainSettings, dict[str, Any] | None]:
-    """The settings from a checkpoint or a starting policy, then a recipe, then flags; and the checkpoint."""
-    given = (read_recipe(flags["recipe"]) if flags.get("recipe") else {}) | flags
-    if isinstance(given.get("task"), str):
-        given["task"] = [given["task"]]
-    settings = TrainSettings.parse(**given)
-    given = {name: getattr(settings, name) for name in settings.model_fields_set}
-    if not settings.resume:
-        if settings.start_from:
-            # What a policy has learned under one rule is a good start under another.
-            inherited = _policy_as_recipe(settings.start_from) | ({"rule": settings.rule} if "rule" in given else {})
-            given = merge_settings(inherited, given)
-        if settings.minutes is None and settings.episodes is None:
-            given["minutes"] = DEFAULT_MINUTES
-        return TrainSettings.parse(**given), None
-    state = checkpoint.load(settings.out)
-    stored = Recipe.parse(**state["recipe"])
-    for name in (*PolicySettings.model_fields, "layers"):
-        if given.get(name, getattr(stored, name)) != getattr(stored, name):
-            raise ValueError(f"The run in {settings.out} has {name}={getattr(stored, name)!r}; it cannot change now.")
-    budget = {"minutes": stored.minutes, "episodes": stored.episodes}
-    if "minutes" in flags or "episodes" in flags:
-        done = {"minutes": state["tally"]["seconds"] / 60, "episodes": state["tally"]["episodes"]}
-        budget = {name: done[name] + given[name] if name in flags else None for name in budget}
-    return TrainSettings.parse(**stored.model_dump() | given | budget), state
+# The weight of a family's latest cohort in the share that trails. More follows the policy sooner, with more noise.
+TRAILING_RATE = 0.1
 
 
 @contextmanager
@@ -86,16 +56,23 @@ def _uninterrupted() -> Iterator[None]:
 
 
 class Training:
-    def __init__(self, settings: TrainSettings, state: dict[str, Any] | None) -> None:
+    def __init__(self, plan: Plan) -> None:
+        settings, state, self._references = plan
         self.settings = settings
         self.recipe = Recipe(**{name: getattr(settings, name) for name in Recipe.model_fields})
+        self.pickled = cloudpickle.dumps(self.recipe)
         self.tally = Tally(**state["tally"]) if state else Tally(calibrated=settings.start_from is not None)
         self.learner = Learner(self.recipe, configure(str(settings.out / "tensorboard"), ["tensorboard"]))
         if state:
-            self.learner.policy.load_state_dict(state["network"])
-            self.learner.policy.optimizer.load_state_dict(state["optimizer"])
+            try:
+                self.learner.policy.load_state_dict(state["network"])
+                self.learner.policy.optimizer.load_state_dict(state["optimizer"])
+            except (RuntimeError, ValueError, KeyError):
+                raise checkpoint.damaged(settings.out) from None
         elif settings.start_from:
-            self.learner.policy.adopt(Policy.load(settings.start_from).weights)
+            self.learner.policy.adopt((start := Policy.load(settings.start_from, **dict(settings))).weights)
+            start.save(settings.out / checkpoint.START)
+        self._weights = {label: weight for label, (_, weight) in self.recipe.mixture().items()}
         self._batch = pending.load(settings.out, self.tally) if state else []
         self._saved = time.monotonic()
         self._began = self._saved - self.tally.seconds
@@ -115,24 +92,32 @@ class Training:
         self._saved = time.monotonic()
         self.tally.seconds = self._saved - self._began
         with _uninterrupted():
-            checkpoint.save(self.settings.out, self.recipe, self.learner, self.tally)
+            checkpoint.save(self.settings.out, self.recipe, self._references, self.learner, self.tally)
             pending.save(self.settings.out, self._batch, self.tally)
+
+    def draw(self, index: int) -> str:
+        """The entry of the mixture that the `index`-th cohort plays."""
+        labels, recipe = list(self._weights), self.recipe
+        shares = np.array([self._weights[k] * (1 + recipe.focus * self.tally.trailing.get(k, 0)) for k in labels])
+        return labels[np.random.default_rng([recipe.seed, index, 1]).choice(len(labels), p=shares / shares.sum())]
 
     def _cohorts(self, workers: Workers) -> Generator[Episodes, None, None]:
         """Played cohorts, as they come, so that no worker waits for a slower one.
 
         Under a budget of episodes they keep the order they were handed out in, so that a run can be repeated.
         """
-        tally, jobs, lost = self.tally, deque[Any](), 0
+        tally, lost = self.tally, 0
+        jobs: dict[Future[Episodes], str] = {}
         while True:
             while len(jobs) < BACKLOG * workers.count:
-                arguments = (self.recipe, self.settings.device, self.learner.policy.export(), tally.cohorts + len(jobs))
-                jobs.append(workers.submit(play_cohort, *arguments))
-            awaited = [jobs[0]] if self.recipe.episodes else list(jobs)
+                label = self.draw(index := tally.cohorts + len(jobs))
+                arguments = (self.pickled, self.settings.device, self.learner.policy.export(), label, index)
+                jobs[workers.submit(play_cohort, *arguments)] = label
+            awaited = list(jobs)[: 1 if self.recipe.episodes else None]
             while self._save_due or not wait(awaited, 1, FIRST_COMPLETED).done:
                 if self._save_due:
                     self.save()
-            jobs.remove(first := next(job for job in awaited if job.done()))
+            label = jobs.pop(first := next(job for job in awaited if job.done()))
             try:
                 episodes = first.result()
             except WorkerLost as reason:
@@ -142,6 +127,10 @@ class Training:
                 tqdm.write(f"{reason} It is replaced, and its episodes are left out.", sys.stderr)
                 continue
             tally.cohorts, lost = tally.cohorts + 1, 0
+            if tally.calibrated:
+                share = tally.trailing.get(label, 0.0)
+                tally.trailing[label] = share + TRAILING_RATE * ((episodes.gain < 0) - share)
+                self.learner.logger.record_mean(f"gain/{label}", episodes.gain)
             try:
                 yield episodes
             except GeneratorExit:
@@ -156,8 +145,9 @@ class Training:
             tally.calibrated = True
             if recipe.imitate:
                 observations = np.concatenate([episodes.observations for episodes in batch])
-                names = learner.spaces.observation_names
-                learner.imitate(batch, teach(observations, names, recipe.actions, recipe.imitate))
+                layout, rows = learner.layout, learner.layout.tensors
+                moves = teach(observations, layout.observation_names(rows), layout.action_names(rows), recipe.imitate)
+                learner.imitate(batch, moves)
             return
         learner.update(batch, 1 - self.progress)
         tally.updates += 1
@@ -170,7 +160,8 @@ class Training:
 
     def run(self, workers: Workers) -> None:
         recipe, tally, batch = self.recipe, self.tally, self._batch
-        cohorts = self._cohorts(workers)
+        cohorts, tally.comparison = self._cohorts(workers), None
+        yardstick = "the uncontrolled run's" if recipe.yardsticks == 1 else "the best fixed rate's"
         layout = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
         with tqdm(
             total=1.0, initial=self.progress, bar_format=layout, mininterval=1 if sys.stderr.isatty() else 15
@@ -190,18 +181,31 @@ class Training:
                     with _uninterrupted():
                         self._learn(batch)
                         batch.clear()
-                loss = f"loss {np.exp(-tally.gain):.2f}x the uncontrolled run's" if tally.updates else "calibrating"
+                loss = f"loss {np.exp(-tally.gain):.2f}x {yardstick}" if tally.updates else "calibrating"
                 bar.set_postfix_str(f"{tally.episodes:,} episodes, {loss}", refresh=False)
                 bar.update(self.progress - bar.n)
+        cohorts.close()
+
+    def compare(self, workers: Workers) -> None:
+        recipe, start = self.recipe, self.settings.out / checkpoint.START
+        if recipe.start_from and recipe.compare and start.is_file():
+            trained = Policy(recipe.policy_settings(), self.learner.policy.export())
+            before = Policy.load(start, **dict(recipe))
+            self.tally.comparison = compare(workers, recipe, self.settings.device, before, trained)
 
 
 def train(**flags: Any) -> Tally:
     """Trains as `lhopt train` does. The keywords are the fields of `TrainSettings`."""
-    settings, state = resolve(flags)
+    return carry_out(make_plan(flags))
+
+
+def carry_out(plan: Plan) -> Tally:
+    settings, state, references = plan
     # Fails on an unknown task before anything is written. A cluster's head need not have the device.
-    Launcher(settings.env_settings("cpu" if settings.ray else settings.device))
+    env = LHOptEnv(**settings.env_keywords("cpu" if settings.ray else settings.device))
+    settings = settings.model_copy(update={"tensors": env.settings.tensors})
     out: Path = settings.out
-    out.mkdir(parents=True, exist_ok=True)
+    check_writable(out)
     with ExitStack() as stack:
         try:
             stack.enter_context(FileLock(out / ".lock", timeout=0))
@@ -214,11 +218,14 @@ def train(**flags: Any) -> Tally:
             )
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)
-        training = Training(settings, state)
+        training = Training(plan._replace(settings=settings))
         stack.callback(training.learner.logger.close)
         try:
-            launch = (settings.workers, settings.ray, settings.timeout, settings.task, settings.device)
-            training.run(stack.enter_context(open_workers(*launch)))
+            files = [*settings.task, *(name for names in references.values() for name in names)]
+            launch = (settings.workers, settings.ray, settings.timeout, files, settings.device)
+            training.run(workers := stack.enter_context(open_workers(*launch)))
+            training.save()
+            training.compare(workers)
         except KeyboardInterrupt:
             training.save()
             raise

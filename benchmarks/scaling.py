@@ -14,8 +14,8 @@ import torch
 from tabulate import tabulate
 
 from lhopt_env.agents.episodes import Episodes, play_cohort
-from lhopt_env.agents.recipe import Recipe
-from lhopt_env.agents.train import Training, resolve
+from lhopt_env.agents.plan import make_plan
+from lhopt_env.agents.train import Training
 from lhopt_env.agents.workers import open_workers
 
 FAMILIES = ("family-classification", "family-regression", "family-autoencoder")
@@ -32,15 +32,16 @@ class _Counted(Training):
         return min(1, self.tally.cohorts / COHORTS)
 
 
-def _warm_up(recipe: Recipe, weights: dict[str, Any]) -> list[Episodes]:
-    return [play_cohort(recipe, "cpu", weights, index) for index in range(COHORTS)]
+def _warm_up(recipe: bytes, weights: dict[str, Any], labels: list[str]) -> list[Episodes]:
+    return [play_cohort(recipe, "cpu", weights, label, index) for index, label in enumerate(labels)]
 
 
 def measure(count: int, ray: str | None) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder, open_workers(count, ray) as workers:
         flags = {"out": Path(folder), "start_from": "shampoo", "task": FAMILIES, "cohort_size": 15, "cohorts": 5}
-        training = _Counted(*resolve(flags))
-        jobs = [workers.submit(_warm_up, training.recipe, training.learner.policy.export()) for _ in range(count)]
+        training = _Counted(make_plan(flags))
+        arguments = training.pickled, training.learner.policy.export(), list(map(training.draw, range(COHORTS)))
+        jobs = [workers.submit(_warm_up, *arguments) for _ in range(count)]
         played = [episodes for job in jobs for episodes in job.result()]
         began = time.monotonic(), time.process_time(), workers.busy_seconds
         training.run(workers)

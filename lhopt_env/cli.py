@@ -85,7 +85,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if rest:
         command.error(str(unknown("argument", rest[0], flags)))
     try:
-        getattr(module, function_name)(model.parse(**vars(parsed)))
+        # The flags of train are whole only with its recipe, so it parses them itself.
+        getattr(module, function_name)(vars(parsed) if arguments[0] == "train" else model.parse(**vars(parsed)))
     except KeyboardInterrupt:
         print("\nInterrupted.", file=sys.stderr)
         return 130

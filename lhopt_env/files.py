@@ -1,6 +1,7 @@
 """Writing files so that a crash leaves the old content or the new, never a part."""
 
 import os
+import tempfile
 import uuid
 from pathlib import Path
 
@@ -16,3 +17,13 @@ def write_atomically(path: Path, content: bytes) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def check_writable(folder: Path) -> None:
+    """Makes the folder and tries a file in it, so that no work is done that could not be kept."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        reason = "it is a file" if folder.is_file() else error.strerror
+        raise type(error)(f"The folder {folder} cannot be written to: {reason}.") from None

@@ -27,8 +27,8 @@ from lhopt_env.optim.master_weights import MasterWeights
 from lhopt_env.optim.params import Param, guess_role, make_param, model_params, unwrap
 from lhopt_env.optim.settings import OptimSettings
 from lhopt_env.policy.agent import Agent
-from lhopt_env.policy.loading import load_agent
-from lhopt_env.policy.network import merge_settings, shipped_names
+from lhopt_env.policy.loading import load_agent, run_settings
+from lhopt_env.policy.network import shipped_names
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -402,7 +402,7 @@ def _agent_and_settings(policy: Any, given: dict[str, Any], tensors: int) -> tup
                 "Pass one from `lhopt train` as policy=, or policy=None and a rate."
             )
     agent = None if policy is None else load_agent(policy, **given)
-    settings = OptimSettings.parse(**merge_settings(agent.settings if agent else {}, given)).for_tensors(tensors)
+    settings = OptimSettings.parse(**(run_settings(agent, given) if agent else given)).for_tensors(tensors)
     return load_agent(agent, **given | {"tensors": settings.tensors}) if agent and settings.tensors else agent, settings
 
 

@@ -38,6 +38,11 @@ def load_agent(source: Any, **settings: Any) -> Agent:
     return UsersAgent(source.source if isinstance(source, UsersAgent) else source, settings)
 
 
+def run_settings(agent: Agent, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of a run on one model. A `Policy` shares its network among the tensors, and so takes any number."""
+    return merge_settings({**agent.settings, "tensors": None} if isinstance(agent, Policy) else agent.settings, given)
+
+
 class UsersAgent(Agent):
     """A user's agent, object or function, whose moves are checked. Its other attributes show through."""
 

@@ -14,7 +14,7 @@ from lhopt_env.references import is_reference, resolve
 # The settings that can hold a user's objects.
 OWN = ("rule", "actions", "observers", "tensor_actions", "tensor_observers")
 # The settings that a trained policy cannot work without.
-_FIXED = (*OWN, "scopes", "layers", "memory")
+FIXED = (*OWN, "scopes", "layers", "memory")
 
 
 def _entries(value: Any) -> list[Any]:
@@ -34,8 +34,14 @@ def name_of(entry: Any) -> Any:
     return name if isinstance(name, str) and name else getattr(entry, "__name__", type(entry).__name__)
 
 
+def names_of(value: Any) -> Any:
+    return _each(name_of, value)
+
+
 def to_stored(value: Any) -> Any:
     """A setting for JSON, in which each object is `{"own": its name}`."""
+    if isinstance(value, Mapping):
+        value = [f"{entry}={weight}" if isinstance(entry, str) else entry for entry, weight in value.items()]
     return _each(lambda entry: entry if isinstance(entry, str) else {"own": name_of(entry)}, value)
 
 
@@ -92,12 +98,12 @@ def merge_settings(policy: Mapping[str, Any], given: Mapping[str, Any]) -> dict[
     Of a list, the user may give all, or just their own objects.
     """
     merged = {**policy, **given}
-    for key in (key for key in _FIXED if key in given and key in policy):
-        trained, offered = (_entries(_each(name_of, settings[key])) for settings in (policy, given))
+    for key in (key for key in FIXED if key in given and key in policy):
+        trained, offered = (_entries(names_of(settings[key])) for settings in (policy, given))
         own = [name_of(entry) for entry in _entries(policy[key]) if not isinstance(entry, str | int)]
         if offered != trained:
             if not own or sorted(offered, key=str) != sorted(own):
-                old, new = (_each(name_of, settings[key]) for settings in (policy, given))
+                old, new = (names_of(settings[key]) for settings in (policy, given))
                 raise ValueError(f"The policy was trained with {key}={old!r}, and cannot work with {new!r}.")
             merged[key] = policy[key]
     return merged

@@ -71,7 +71,7 @@ def _named(name: str) -> Task | Family:
     return _InFloat32(TASKS[name])()
 
 
-def _weighted(wanted: Any) -> list[tuple[Any, float]]:
+def weighted(wanted: Any) -> list[tuple[Any, float]]:
     """The entries of a list or a dict, with their weights. In a list, a name may end in "=weight"."""
     pairs: list[tuple[Any, Any]] = list(wanted.items()) if isinstance(wanted, Mapping) else []
     for entry in () if pairs else wanted:
@@ -102,7 +102,7 @@ def task_source(wanted: Any) -> Task | Family:
             f"The setting 'task' must be a Task, a name or a list of those, not {wanted!r:.80}. "
             f"It may also be a Family, or a dict from any of these to weights.{hint}"
         )
-    entries, weights = zip(*_weighted(wanted), strict=True)
+    entries, weights = zip(*weighted(wanted), strict=True)
     sources = [_named(entry) if isinstance(entry, str) else task_source(entry) for entry in entries]
     shares = np.array(weights) / max(weights)
 
@@ -125,7 +125,7 @@ def find_task(name: str) -> Task:
 
 def fixed_tasks(names: Iterable[str]) -> list[str]:
     """Names for `find_task`, with each family replaced by a few of its draws, in proportion to its weight."""
-    pairs = _weighted(list(names))
+    pairs = weighted(list(names))
     # A built-in task is not built here, since that can read a data set.
     families = {name: weight for name, weight in pairs if name not in TASKS and isinstance(_named(name), Family)}
     fixed = []

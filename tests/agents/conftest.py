@@ -1,5 +1,7 @@
 import pytest
 
+from lhopt_env.agents import workers
+
 TASKS = '''
 import os
 import time
@@ -7,12 +9,22 @@ from pathlib import Path
 
 import torch
 
-from lhopt_env import Task
+from lhopt_env import Family, Hyperparameter, Task, Tracker
 from lhopt_env.tasks.models import Quadratic, own_loss
 
 
 def bowl(model=lambda: Quadratic(torch.ones(4)), loss=own_loss):
     return Task(model, loss, [[torch.zeros(1, 4)]], steps=8, lr=1e-3)
+
+
+def flat():
+    return bowl(loss=lambda model, batch: 1 + 0 * own_loss(model, batch))
+
+
+bowls = Family(lambda rng: bowl(lambda curvature=rng.uniform(1, 2): Quadratic(torch.full((4,), curvature))))
+rule = torch.optim.RMSprop
+tracker = Tracker("left", lambda snapshot: 1 - snapshot.run["progress"])
+action = Hyperparameter("strength", apply=lambda model, value: Path("applied").write_text(str(os.getpid())))
 
 
 def _troubled(trouble):
@@ -55,3 +67,15 @@ def mine(tmp_path, monkeypatch):
 @pytest.fixture
 def tiny():
     return {"task": ["mine.py:bowl"], "decisions": 3, "actions": ["lr"], "cohort_size": 16, "cohorts": 1, "workers": 1}
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """Starting a process takes longer than these trainings do."""
+
+    def submit(self, function, *arguments):
+        job = workers.Future()
+        job.set_result(function(*arguments))
+        return job
+
+    monkeypatch.setattr(workers.Workers, "submit", submit)

@@ -10,32 +10,26 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+import scipy.stats
 import torch
 from stable_baselines3.common.logger import Logger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from lhopt_env import Policy
+from lhopt_env import Family, LHOpt, Policy, Tracker
 from lhopt_env.agents import workers
-from lhopt_env.agents.episodes import WORST, play_cohort, standardise
+from lhopt_env.agents.comparison import summarise, verdict
+from lhopt_env.agents.episodes import Player
 from lhopt_env.agents.learner import Learner
 from lhopt_env.agents.network import inputs
-from lhopt_env.agents.recipe import RECIPES, Recipe
+from lhopt_env.agents.plan import make_plan
+from lhopt_env.agents.recipe import Recipe
 from lhopt_env.agents.rollout import play
-from lhopt_env.agents.train import Training, resolve, train
+from lhopt_env.agents.train import Training, train
 from lhopt_env.cli import main
+from lhopt_env.integrations.sb3 import WORST, standardise
 from lhopt_env.tasks.registry import find_task
 
-
-@pytest.fixture
-def in_process(monkeypatch):
-    """Starting a process takes longer than these trainings do."""
-
-    def submit(self, function, *arguments):
-        job = workers.Future()
-        job.set_result(function(*arguments))
-        return job
-
-    monkeypatch.setattr(workers.Workers, "submit", submit)
+PER_TENSOR = {"tensor_observers": ["log-update-size"], "tensor_actions": ["lr"], "tensors": 3}
 
 
 def summary(folder):
@@ -60,10 +54,12 @@ def test_a_run_is_repeatable_kept_from_harm_and_can_be_continued(mine, tiny, in_
     assert first.digest == Policy.load("b/policy.safetensors").digest
     with pytest.raises(FileExistsError, match="holds a run already"):
         train(out="a", episodes=80, **tiny)
-    with pytest.raises(ValueError, match="has rule='adamw'"):
+    with pytest.raises(ValueError, match="with rule='adamw'"):
         train(out="a", resume=True, rule="muon")
     assert train(out="a", resume=True, episodes=32, workers=1).episodes == 112
-    train(out="c", start_from="b/policy.safetensors", task=tiny["task"], episodes=1, ppo_lr=1e-9, rule="muon")
+    train(
+        out="c", start_from="b/policy.safetensors", task=tiny["task"], episodes=1, ppo_lr=1e-9, rule="muon", compare=0
+    )
     continued = Policy.load("c/policy.safetensors")
     assert continued.settings == first.settings | {"rule": "muon"}
     np.testing.assert_allclose(continued.weights["0.weight"], first.weights["0.weight"], atol=1e-6)
@@ -89,11 +85,14 @@ def test_imitation_gives_a_controller_that_finds_its_update_size(mine, tiny, in_
     assert last["hyperparameters"]["lr"] == pytest.approx(0.004 * (500 / last["steps"]) ** 0.25, rel=0.35)
 
 
-def test_ppo_sees_the_probabilities_that_the_workers_used_and_no_step_of_a_diverged_member(mine):
-    recipe = Recipe(task=["mine.py:bowl"], decisions=7, cohort_size=30, lr=25.0, shape="constant", rule="sgd")
+@pytest.mark.parametrize("more", [{}, {"memory": 5, **PER_TENSOR}], ids=["plain", "recurrent-per-tensor"])
+def test_ppo_sees_the_probabilities_that_the_workers_used_and_no_step_of_a_diverged_member(mine, more):
+    recipe = Recipe(task=["mine.py:bowl"], decisions=7, cohort_size=30, lr=25.0, shape="constant", rule="sgd", **more)
     learner = Learner(recipe, Logger(None, []))
-    torch.nn.init.normal_(learner.policy.action_net.weight, std=0.1)
-    episodes = play_cohort(recipe, "cpu", learner.policy.export(), 0)
+    for name, weight in learner.policy.actor_weights().items():
+        if "weight" in name:
+            torch.nn.init.normal_(weight, std=0.1)
+    episodes = Player(recipe, "cpu").play(learner.policy.export(), "mine.py:bowl", 0)
     _, chances, _ = learner.policy.evaluate_actions(torch.tensor(inputs(episodes)), torch.tensor(episodes.actions))
     np.testing.assert_allclose(chances.detach(), episodes.log_probabilities, atol=1e-4)
     assert episodes.lengths.min() < 7
@@ -191,27 +190,69 @@ def test_a_stopped_run_keeps_its_work_and_resumes(mine, in_process, how):
     assert summary(mine / "run")["episodes"] >= before + 24 > 24
 
 
-@pytest.mark.parametrize("path", sorted(RECIPES.glob("*.toml")), ids=lambda path: path.stem)
-def test_built_in_recipes_are_valid(path):
-    assert resolve({"out": "run", "recipe": path.stem})[0].rule in path.read_text()
+def test_a_memory_can_be_added_and_the_result_is_compared_with_its_start(mine, tiny, in_process, capsys):
+    train(out="a", episodes=16, **tiny)
+    flags = ["train", "--start-from", "a/policy.safetensors", "--task", "mine.py:bowls", "--compare", "3"]
+    flags += ["--cohort-size", "16", "--cohorts", "1", "--workers", "1", "--memory", "4"]
+    assert main([*flags, "--out", "same", "--episodes", "16", "--ppo-lr", "1e-30"]) == 0
+    assert "no better than its start" in capsys.readouterr().out
+    assert summary(mine / "same")["comparison"]["loss_ratio"] == pytest.approx(1, abs=1e-5)
+    assert main([*flags, "--out", "more", "--episodes", "96", "--ppo-lr", "3e-3"]) == 0
+    assert "is better than its start" in capsys.readouterr().out
+    assert Policy.load("more/policy.safetensors").weights["0.weight"][:, -4:].any()
 
 
-def test_flags_override_a_recipe_as_windows_saves_it(mine):
-    (mine / "r.toml").write_bytes(b'\xef\xbb\xbfminutes = 2\r\ncohort-size = 5\r\ntask = "digits-mlp"\r\n')
-    settings, _ = resolve({"out": "run", "recipe": "r.toml", "minutes": 3})
-    assert (settings.minutes, settings.cohort_size, settings.task) == (3, 5, ("digits-mlp",))
+def test_the_interval_of_a_comparison_is_students():
+    gains = [0.3, -0.1, 0.2, 0.05]
+    low, high = scipy.stats.ttest_1samp(gains, 0).confidence_interval()
+    assert summarise(gains)["interval"] == pytest.approx(np.exp([-high, -low]))
+    assert "it is worse" in verdict(summarise([-1, -1.1, -0.9]))
 
 
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (b"minuts = 2", "Did you mean 'minutes'"),
-        (b"minutes = ", "not valid TOML"),
-        ("a=1".encode("utf-16"), "not UTF-8"),
-    ],
-)
-def test_bad_recipes(mine, capsys, content, message):
-    (mine / "r.toml").write_bytes(content)
-    assert main(["train", "--out", "run", "--recipe", "r.toml"]) == 2
-    assert message in capsys.readouterr().err
-    assert not (mine / "run").exists()
+def test_families_are_drawn_by_weight_and_more_often_where_the_policy_trails(mine, tiny, in_process):
+    # An untrained policy trails the best of three fixed rates where the rate matters, and nowhere else.
+    settings = tiny | {"task": ["mine.py:bowl", "mine.py:flat=3"], "yardsticks": 3, "ppo_lr": 1e-9, "cohort_size": 5}
+    tally = train(out="run", episodes=5 * 24, **settings)
+    assert tally.trailing["mine.py:flat"] == 0 < tally.trailing["mine.py:bowl"]
+    for focus in (0, 20):
+        training = Training(make_plan({"out": "run", "resume": True, "focus": focus}))
+        odds = (1 + focus * tally.trailing["mine.py:bowl"]) / 3
+        drawn = np.mean([training.draw(index) == "mine.py:bowl" for index in range(1000)])
+        assert drawn == pytest.approx(odds / (1 + odds), abs=0.04)
+
+
+def test_own_objects_reach_a_worker_and_are_asked_for_again(mine, capsys):
+    own = ["--rule", "mine.py:rule", "--actions", "lr", "mine.py:action", "--observers", "progress", "mine.py:tracker"]
+    flags = ["train", "--out", "run", "--episodes", "3", "--workers", "1"]
+    assert main([*flags, *own, "--task", "mine.py:bowls=2", "mine.py:bowl", "--cohort-size", "3"]) == 0
+    assert (mine / "applied").read_text() != str(os.getpid())
+    assert make_plan({"out": "run", "resume": True}).settings.rule is torch.optim.RMSprop
+    run = ["run", "mine.py:bowl", "--policy", "run/policy.safetensors"]
+    assert main(run) == 2
+    assert "your own 'RMSprop'" in capsys.readouterr().err
+    assert main([*run, *own[:3], own[4], own[5], own[7]]) == 0
+    assert "strength" in capsys.readouterr().out
+
+
+def test_objects_given_as_keywords_are_stored_by_name(mine, tiny, in_process):
+    family = Family(lambda rng: find_task("mine.py:bowl"))
+    own = {"task": {family: 2, "mine.py:flat": 1}, "observers": [Tracker("one", lambda seen: seen.run["progress"])]}
+    train(out="run", episodes=16, **tiny | own)
+    for missing in own:
+        with pytest.raises(ValueError, match=f"Pass it again, as {missing}="):
+            train(out="run", resume=True, **{key: own[key] for key in own.keys() - {missing}})
+    assert train(out="run", resume=True, episodes=16, workers=1, **own).episodes == 32
+    assert Policy.load("run/policy.safetensors", observers=own["observers"]).observation_names == ["one"]
+
+
+def test_a_policy_for_each_tensor_fits_a_larger_model(mine, tiny, in_process):
+    train(out="run", episodes=16 * 9, imitate=0.004, **tiny | PER_TENSOR)
+    assert main(["run", "diabetes-mlp", "--policy", "run/policy.safetensors"]) == 0
+    model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(3)))
+    optimizer = LHOpt(model, 8, policy="run/policy.safetensors")
+    for _ in range(8):
+        model(torch.ones(2)).square().sum().backward()
+        optimizer.step()
+    moves = optimizer.history[0]["moves"]
+    assert len(moves) == 1 + 6
+    assert np.ptp(moves[1:]) > 0

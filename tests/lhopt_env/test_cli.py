@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from lhopt_env.cli import main
@@ -28,6 +30,12 @@ def test_run_prints_a_table_and_never_overwrites_its_last_plot(tmp_path, monkeyp
         (["run", "absent.py:task"], "There is no file 'absent.py'"),
         (["run", "noisy-quadratic", "--policy", "absent.safetensors"], "There is no policy file"),
         (["run", "noisy-quadratic", "--lr", "fast"], "'lr' cannot be 'fast'"),
+        (["run", "noisy-quadratic", "--plot", "x.docx"], "Unknown plot format 'docx'"),
+        (["run", "noisy-quadratic", "--plot", "."], "is a folder"),
+        (["run", "noisy-quadratic", "--plot", f"{__file__}/x.png"], "cannot be written to"),
+        (["run", "noisy-quadratic", "--policy", "x" * 999], "too long"),
+        (["train", "--out", f"{__file__}/run"], "cannot be written to"),
+        (["train", "--out", "run", "--start-from", f"{Path(__file__).parents[2]}/README.md"], "not a policy file"),
         (["train"], "'out' is required"),
         (["train", "--out", "nowhere", "--resume"], "nothing to resume"),
     ],
@@ -35,8 +43,17 @@ def test_run_prints_a_table_and_never_overwrites_its_last_plot(tmp_path, monkeyp
 def test_bad_input_gets_one_line(tmp_path, monkeypatch, capsys, arguments, message):
     monkeypatch.chdir(tmp_path)
     assert main(arguments) == 2
-    (line,) = capsys.readouterr().err.splitlines()
+    printed, (line,) = (captured := capsys.readouterr()).out, captured.err.splitlines()
+    assert not printed
     assert message in line
+
+
+def test_run_takes_a_function_of_the_observation(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.py").write_text("def agent(seen):\n    return {'lr': 0.1 * (seen['progress'] < 0.5)}")
+    assert main(["run", "noisy-quadratic", "--policy", "mine.py:agent", "--actions", "lr", "--plot", "x.SVG"]) == 0
+    rates = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()[2:11]]
+    assert rates[0] < rates[2] < rates[-2] == rates[-1]
 
 
 def test_an_unknown_flag_names_the_near_one(capsys):

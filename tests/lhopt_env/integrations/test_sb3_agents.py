@@ -13,7 +13,7 @@ from torch import nn
 
 from lhopt_env import LHOpt, Policy
 from lhopt_env.env.spaces import Spaces
-from lhopt_env.integrations.sb3 import PopulationVecEnv, as_policy
+from lhopt_env.integrations.sb3 import PopulationVecEnv, TensorPolicy, as_policy, layout_of
 from lhopt_env.policy.loading import load_agent
 
 SETTINGS = {"rule": "sgd", "actions": ["lr", "momentum"], "decisions": 4, "scopes": ["hidden"]}
@@ -93,3 +93,23 @@ def test_what_would_make_another_agent_than_the_trained_one_is_refused(make_task
     ]:
         with pytest.raises(ValueError, match=words):
             as_policy(model, other)
+
+
+@pytest.mark.parametrize(("network", "action_type"), [(TensorPolicy, "continuous"), ("MlpPolicy", "discrete")])
+def test_agents_for_each_tensor_ignore_empty_rows(make_task, network, action_type):
+    rows = {"tensor_observers": ["log-update-size"], "tensor_actions": ["lr", "momentum"], "tensors": 8}
+    envs = PopulationVecEnv(2, task=make_task(steps=10), action_type=action_type, compile=False, **SETTINGS | rows)
+    keywords = {"layout": layout_of(envs)} if network is TensorPolicy else {}
+    model = PPO(network, envs, policy_kwargs=keywords, seed=0, **ON_POLICY).learn(8)
+    for weight in model.policy.parameters():
+        nn.init.normal_(weight, std=0.1)
+    agent, seen = as_policy(model), envs.reset()[0]
+    expected = Spaces(envs.settings).moves(model.predict(seen, deterministic=True)[0])[0]
+    # The task's model has six tensors. A row has two entries, in the observation as in the action.
+    np.testing.assert_allclose(agent.act(seen[:-4]), expected[:-4], atol=1e-5)
+    larger = nn.Sequential(*(nn.Linear(2, 2) for _ in range(5)))
+    if network is TensorPolicy:
+        assert LHOpt(larger, 10, policy=agent).settings.tensors == 10
+    else:
+        with pytest.raises(ValueError, match="10 trainable tensors"):
+            LHOpt(larger, 10, policy=agent)

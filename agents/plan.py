@@ -1,0 +1,111 @@
+"""Settles what a training run is to do. Flags beat the recipe, which beats the checkpoint or the starting policy."""
+
+import typing
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lhopt_env.agents import checkpoint
+from lhopt_env.agents.recipe import Launch, Recipe, TrainSettings, find_recipe, read_recipe
+from lhopt_env.agents.teacher import teach
+from lhopt_env.policy.layers import Design
+from lhopt_env.policy.layout import Layout
+from lhopt_env.policy.network import Policy
+from lhopt_env.policy.own import FIXED, OWN, hand_in, load_references, merge_settings, names_of
+from lhopt_env.policy.settings import PolicySettings
+from lhopt_env.references import is_reference
+
+DEFAULT_MINUTES = 10.0
+_BUDGET = ("minutes", "episodes")
+# A flag for one of a pair also beats a recipe's value for the other.
+_ALTERNATIVES = (_BUDGET, ("start_from", "imitate"))
+_LISTS = {name for name, field in Recipe.model_fields.items() if typing.get_origin(field.annotation) is tuple}
+
+
+class Plan(NamedTuple):
+    settings: TrainSettings
+    state: dict[str, Any] | None
+    """The checkpoint that it resumes from."""
+    references: dict[str, list[str]]
+    """The "file.py:name" of the rule, actions and trackers, with which a resumed run finds them again."""
+
+
+def _as_lists(values: dict[str, Any]) -> dict[str, Any]:
+    """A list of one may be written as its entry."""
+    listed = {key for key in values.keys() & {*_LISTS, "task"} if not isinstance(values[key], list | tuple | dict)}
+    return values | {key: [] if values[key] is None else [values[key]] for key in listed}
+
+
+def _with_recipes(flags: dict[str, Any], within: tuple[Path, ...] = ()) -> dict[str, Any]:
+    """The flags over the recipe that they name, which may name another in its turn."""
+    if not flags.get("recipe"):
+        return _as_lists(flags)
+    path = find_recipe(flags["recipe"])
+    if path.resolve() in within:
+        raise ValueError(f"The recipe {path} leads back to itself.")
+    below = _with_recipes(read_recipe(path), (*within, path.resolve()))
+    beaten = {key for pair in _ALTERNATIVES if any(flags.get(key) for key in pair) for key in pair}
+    if flags.get("start_from"):
+        beaten |= set(FIXED) - {"rule", "memory"}
+    return {key: value for key, value in below.items() if key not in beaten} | _as_lists(flags)
+
+
+def _from_policy(given: dict[str, Any]) -> dict[str, Any]:
+    policy = Policy.load(str(given["start_from"]), **given)
+    network = policy.network
+    if policy.design != Design() or (network.cell and not network.skips):
+        raise ValueError(f"lhopt train goes on only from its own policies, and {given['start_from']} is not one.")
+    inherited = (
+        policy.settings | {"layers": tuple(network.widths)} | ({"memory": network.hidden} if network.cell else {})
+    )
+    # What a policy has learned under one rule is a good start under another.
+    inherited |= {"rule": given["rule"]} if "rule" in given else {}
+    # Flags are text until they are parsed.
+    parsed = TrainSettings.parse(**inherited | {key: value for key, value in given.items() if key not in OWN})
+    return merge_settings(inherited, given | {key: getattr(parsed, key) for key in given if key not in OWN})
+
+
+def _from_checkpoint(state: dict[str, Any], given: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
+    try:
+        found = hand_in(state["recipe"], load_references(state["references"]) | given)
+        stored = Recipe.parse(**found | ({"task": ()} if "task" in given else hand_in(found, {}, ("task",))))
+    except ValueError as error:
+        raise ValueError(f"The run in {given['out']} cannot be resumed. {error}") from None
+    wanted = TrainSettings.parse(**merge_settings(dict(stored), given))
+    for name in (*PolicySettings.model_fields, "layers", "memory"):
+        if name not in OWN and getattr(wanted, name) != getattr(stored, name):
+            raise ValueError(f"The run in {wanted.out} has {name}={getattr(stored, name)!r}; it cannot change now.")
+    done = {"minutes": state["tally"]["seconds"] / 60, "episodes": state["tally"]["episodes"]}
+    budget = {name: getattr(stored, name) for name in _BUDGET}
+    more = {name: getattr(wanted, name) if name in given else None for name in _BUDGET}
+    # The recipe that began an unfinished run asks only for the rest of it.
+    unfinished = all(done[name] < (budget[name] or np.inf) for name in _BUDGET)
+    if any(more.values()) and (flags.keys() & _BUDGET or more != budget or not unfinished):
+        budget = {name: more[name] and done[name] + more[name] for name in _BUDGET}
+    return dict(wanted) | budget
+
+
+def make_plan(flags: dict[str, Any]) -> Plan:
+    typed = _with_recipes(flags)
+    references = {
+        key: list(filter(is_reference, np.ravel(names_of(typed[key])).tolist())) for key in typed.keys() & OWN
+    }
+    given, state = load_references(typed), None
+    # A misspelt key is named before a missing one.
+    TrainSettings.check_keys(given)
+    launch = Launch.parse(**{key: value for key, value in given.items() if key in Launch.model_fields})
+    if launch.resume:
+        state = checkpoint.load(launch.out)
+        given, references = _from_checkpoint(state, given, flags), state["references"] | references
+    elif given.get("start_from"):
+        given = _from_policy(given | {"start_from": str(given["start_from"])})
+    if all(given.get(name) is None for name in _BUDGET):
+        given["minutes"] = DEFAULT_MINUTES
+    settings = TrainSettings.parse(**given)
+    layout = Layout(settings)
+    if settings.yardsticks > 1 and "lr" not in layout.actions:
+        raise ValueError("More than one yardstick needs the action 'lr'.")
+    if settings.imitate and not settings.start_from:
+        teach(np.zeros((0, len(layout.observers))), layout.observers, layout.actions, settings.imitate)
+    return Plan(settings, state, references)
