@@ -3,7 +3,8 @@
 import dataclasses
 import math
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,20 +12,23 @@ import torch
 from torch import Tensor, nn
 
 from lhopt_env.attach import saved_run
+from lhopt_env.attach.groups import Display, Replacements, flattened, params_of, with_options
 from lhopt_env.attach.no_sync import reconcile
+from lhopt_env.attach.options import check_group, given_settings
 from lhopt_env.attach.passes import BackwardPasses
-from lhopt_env.attach.saved_tensors import export_tensors, import_tensors
+from lhopt_env.attach.validation import Validations, Validator, as_number
+from lhopt_env.attach.weights import WeightCopies
 from lhopt_env.observers.inputs import Inputs
 from lhopt_env.observers.shards import is_sharded
 from lhopt_env.optim.core import InnerOptimizer
 from lhopt_env.optim.distributed.group import TrainingGroup, find_group
 from lhopt_env.optim.distributed.wrappers import WrapperSearch
 from lhopt_env.optim.eager import never_compiled
-from lhopt_env.optim.heuristics.choice import heuristics_for, repeats_of
+from lhopt_env.optim.heuristics.choice import repeats_of
 from lhopt_env.optim.invalid.guard import Skip, StepGuard
 from lhopt_env.optim.invalid.scaling import UsersScaler
 from lhopt_env.optim.master_weights import MasterWeights
-from lhopt_env.optim.params import Param, guess_role, make_param, model_params, unwrap
+from lhopt_env.optim.params import unwrap
 from lhopt_env.optim.settings import OptimSettings
 from lhopt_env.policy.agent import Agent
 from lhopt_env.policy.loading import load_agent, run_settings
@@ -44,15 +48,24 @@ class LHOpt(torch.optim.Optimizer):
         params: A model, its parameters, or parameter groups. A model is best: it shows each parameter's role, and lets
             batch-norm buffers be restored after an invalid step. A group's `lr` is its starting rate, and its
             `weight_decay` is kept.
-        total_steps: The budget, in calls of `step`.
+        total_steps: The budget, in calls of `step`. Without one the run is open-ended: judge it under `averaged`.
+        lr: The starting rate. By default a hundredth of the RMS of the hidden weights.
+        betas: The starting momentum and beta two.
+        eps: Adam's epsilon, as in torch. By default it is relative to the size of the gradient.
+        weight_decay: Decoupled, as in `torch.optim.AdamW`. By default the policy sets it.
+        maximize: Whether to ascend the gradient.
         policy: "default" for the shipped policy of the rule, a file, an `Agent`, a function of the named
             observation, or `None` for no policy.
-        **settings: The fields of `OptimSettings`, such as `rule`, `lr` (the starting rate), `weight_decay`,
-            `update_cost`, `max_consecutive_invalid` and `debug`.
+        validate: Returns the validation loss. It is called at decisions, and the run ends with the best weights.
+        validation_share: The share of the run's time that `validate` may take. With 1 it is called at every decision.
+        average: Whether to keep an average of the weights. By default a run does if it is open-ended or has
+            `validate`, and otherwise from the first call of `averaged`.
+        **settings: The fields of `OptimSettings`, such as `rule`, `update_cost`, `max_consecutive_invalid` and `debug`.
 
     Attributes:
         history: An entry per decision: its "step" and "progress", the "loss" of the window before it, the
-            "observation", the "moves" (log-factors) and the "hyperparameters" that they led to.
+            "observation", the "moves" (log-factors) and the "hyperparameters" that they led to. In a validated run
+            also the latest "validation" loss, and the "response" to a rise of it.
     """
 
     # A GradScaler then calls `step` on overflow too, so that the step counts and the buffers are restored.
@@ -61,85 +74,83 @@ class LHOpt(torch.optim.Optimizer):
     def __init__(
         self,
         params: nn.Module | Iterable[Any],
-        total_steps: int,
+        total_steps: int | None = None,
         *,
+        lr: float | None = None,
+        betas: tuple[float, float] | None = None,
+        eps: float | None = None,
+        weight_decay: float | None = None,
+        maximize: bool = False,
         policy: Any = "default",
+        validate: Callable[[], Any] | None = None,
+        validation_share: float = 0.1,
+        average: bool | None = None,
         **settings: Any,
     ) -> None:
-        if not isinstance(total_steps, int | np.integer) or total_steps < 1:
-            raise ValueError(f"total_steps must be a whole number of at least 1, not {total_steps!r}.")
-        settings = {key: value for key, value in settings.items() if value is not None}
-        self.total_steps, self.history = int(total_steps), list[dict[str, Any]]()
-        self._model = unwrap(params) if isinstance(params, nn.Module) else None
+        self._first_total_steps, self.history = _as_budget(total_steps), list[dict[str, Any]]()
+        self._model = model = unwrap(params) if isinstance(params, nn.Module) else None
         self._parameters: list[Tensor] = []
         self._started = self._joined = False
         self._group: TrainingGroup | None = None
         self._inputs: Inputs | None = None
         self._scaler, self._warned = UsersScaler(), set[str]()
+        self._validator = None if validate is None else Validator(validate, validation_share, model)
+        self._average, self._copies, self._validations = average, WeightCopies(model), Validations()
+        if validate is not None and model is None:
+            self._warn_once("Without the model itself, LHOpt cannot set evaluation mode for validate.", depth=3)
         listed = params.parameters() if isinstance(params, nn.Module) else params
-        super().__init__(([listed] if isinstance(listed, Tensor) else list(listed)) or [{"params": []}], {})
-        if not (tensors := sum(bool(each.requires_grad and each.numel()) for each in self._parameters_in_groups())):
+        listed = ([listed] if isinstance(listed, Tensor) else list(listed)) or [{"params": []}]
+        super().__init__(listed, {"maximize": maximize})
+        if not (tensors := sum(bool(each.requires_grad and each.numel()) for each in flattened(self.param_groups))):
             raise ValueError("There is nothing to train: no parameter requires a gradient.")
-        self.policy, self.settings = _agent_and_settings(policy, settings, tensors)
-        self._use(self._make_core(self._new_params(), self.settings))
-        self._guard = StepGuard(self._model, self.settings.max_consecutive_invalid, self.settings.debug)
+        keywords = settings | {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        self.policy, self.settings = _agent_and_settings(policy, given_settings(keywords, self.param_groups), tensors)
+        for group in self.param_groups:
+            check_group(group, self.settings)
+        self._use(self._core_for_groups([], self._first_total_steps))
+        self._guard = StepGuard(model, self.settings.max_consecutive_invalid, self.settings.debug)
         self._passes = BackwardPasses(self._parameters)
         self._search = WrapperSearch(params if isinstance(params, nn.Module) else None, self._parameters)
         self._core.start(_ONLY)
-        self._after_change()
-
-    def _parameters_in_groups(self) -> list[Tensor]:
-        return [parameter for group in self.param_groups for parameter in group["params"]]
+        self._after_regrouping()
+        self.defaults |= {"lr": float(self._core.hyper.state.lr[0]), "betas": self.param_groups[0]["betas"]}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        for key in ("lr", "weight_decay"):
-            if param_group.get(key) is not None and not 0 <= param_group[key] < math.inf:
-                raise ValueError(f"A group's {key} must be finite and not negative, not {param_group[key]!r}.")
+        if self._parameters:
+            check_group(param_group, self.settings)
+        rate = param_group.get("lr") if isinstance(param_group, dict) else None
         super().add_param_group(param_group)
         # Schedulers write to "lr", so the start is kept under a key of its own.
-        param_group["start_lr"] = None if param_group.get("lr") is None else float(param_group["lr"])
+        param_group["start_lr"] = None if rate is None else float(rate)
         if self._parameters:
-            earlier = self._core
-            earlier.accumulator.reduce()
-            self._use(self._make_core([*earlier.params, *self._new_params()], self.settings))
-            self._core.continue_from(earlier)
-            self._after_change()
+            self._adopt()
 
-    def _new_params(self) -> list[Param]:
-        """For the parameters in the groups that the core does not know yet."""
-        model, known, params = self._model, set(self._parameters), []
-        in_model = {} if model is None else dict(zip(model.parameters(), model_params(model), strict=True))
-        last = next((each for each in reversed(self._parameters_in_groups()) if each.ndim > 1), None)
-        for group in self.param_groups:
-            for index, parameter in enumerate(group["params"]):
-                if parameter not in known:
-                    names = (group["param_names"][index],) if "param_names" in group else ()
-                    param = in_model.get(parameter) or make_param(
-                        parameter, guess_role(parameter, parameter is last), names
-                    )
-                    params.append(_with_options(param, group, self.settings))
-                    known.add(parameter)
-                    self._parameters.append(parameter)
-        return params
+    def _adopt(self) -> None:
+        earlier = self._core
+        earlier.accumulator.reduce()
+        self._use(self._core_for_groups(list(earlier.params), self.total_steps))
+        self._core.continue_from(earlier)
+        self._after_regrouping()
 
-    def _make_core(self, params: list[Param], settings: OptimSettings) -> InnerOptimizer:
-        heuristics = heuristics_for(params, 1, self.total_steps, settings)
-        return InnerOptimizer(params, 1, self.total_steps, settings, self._model, heuristics)
+    def _core_for_groups(self, params: list[Any], budget: int | None) -> InnerOptimizer:
+        """For these `params`, and then those in the groups that are new."""
+        known, made = set(self._parameters), params_of(self.param_groups, self._model)
+        new = {each: group for group in self.param_groups for each in group["params"] if each not in known}
+        self._parameters = [*self._parameters, *new]
+        params += [with_options(made[each], group, self.settings) for each, group in new.items()]
+        return saved_run.make_core(params, budget, self.settings, self._model)
 
     def _use(self, core: InnerOptimizer) -> None:
         self._core, self._weights = core, MasterWeights(self._parameters, core.params)
+        self._copies.follow(self._parameters, core.params)
         # A state that is never empty also keeps distributed checkpointing from making a step up to fill it.
         self.state.update((each, param.state) for each, param in zip(self._parameters, core.params, strict=True))
 
     def _join(self) -> None:
         """Before a process's first step: since the constructor the model may have been loaded, moved or wrapped."""
-        own = set(self._parameters)
-        self._group = find_group(self._parameters_in_groups())
+        self._group = find_group(flattened(self.param_groups))
         self._search.remove()
-        idle = all(parameter.grad is None for parameter in own)
-        lost = idle and self._model is not None and own.isdisjoint(self._model.parameters())
-        if lost or own != set(self._parameters_in_groups()):
-            raise ValueError("The parameters were replaced after this LHOpt was made. Shard the model first.")
+        self._check_groups()
         if self._group is not None:
             shapes, step = [param.shape for param in self._core.params], int(self._core.clock.state.steps[0])
             facts = {"parameters": shapes, "total_steps": self.total_steps, "step": step}
@@ -149,14 +160,35 @@ class LHOpt(torch.optim.Optimizer):
             self._core.start(_ONLY)
         self._started = self._joined = True
 
+    def _check_groups(self) -> None:
+        """Adopts parameters that were put into the groups without `add_param_group`."""
+        listed = set(flattened(self.param_groups))
+        if not listed.issuperset(self._parameters):
+            raise ValueError("The parameters were replaced after this LHOpt was made. Shard the model first.")
+        if len(listed) > len(self._parameters):
+            for group in self.param_groups:
+                group.setdefault("start_lr", group.get("lr"))
+            self._adopt()
+        self._replacements.check_model()
+
+    def _after_regrouping(self) -> None:
+        core = self._core
+        self._display = Display(self.param_groups, self._parameters, core)
+        self._replacements = Replacements(self._model, self._parameters, core.params)
+        ascending = {each for group in self.param_groups if group.get("maximize") for each in group["params"]}
+        self._ascending = [index for index, each in enumerate(self._parameters) if each in ascending]
+        self._after_budget()
+
+    def _after_budget(self) -> None:
+        average = self._core.average
+        wanted = average.kept or average.state.count[0] or self._core.clock.open_ended or self._validator
+        average.kept = bool(wanted) if self._average is None else self._average
+        self._after_change()
+
     def _after_change(self) -> None:
         """Shows each group's rate under "lr", and hooks the model while there is something to learn about its data."""
-        core, repeats = self._core, repeats_of(self._core)
-        rates = (core.hyper.values["lr"][0] * core.clock.schedule(1)[0]).tolist()
-        by_parameter = dict(zip(map(id, self._parameters), rates, strict=True))
-        for group in self.param_groups:
-            group["lr"] = by_parameter[id(group["params"][0])] if group["params"] else 0.0
-        self._published = [group["lr"] for group in self.param_groups]
+        repeats = repeats_of(self._core)
+        self._display.show(self.param_groups, self._core)
         if self._model is None or repeats is None or not repeats.watching[0] or self.finished:
             self._inputs = None
         elif self._inputs is None:
@@ -169,6 +201,7 @@ class LHOpt(torch.optim.Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None, *, loss: Tensor | float | None = None) -> Any:
         """Takes this micro-batch's gradients. The loss is optional: it is recorded, and a policy may read it."""
+        self._outside_averaged("step")
         result = None
         if closure is not None:
             with torch.enable_grad():
@@ -183,7 +216,12 @@ class LHOpt(torch.optim.Optimizer):
         if not self._joined:
             self._join()
         self._check_loop()
+        self._replacements.at_step()
+        if self._validations.best is not None:
+            self._copies.before_step()
         core, group, gradients = self._core, self._group, self._weights.gradients()
+        if self._ascending:
+            _negate(gradients, self._ascending)
         ranks, scaled = group.ranks if group else None, "found_inf" in vars(self)
         invalid, overflow = self._scaler.unscale(self, gradients) if scaled else (False, False)
         agreed = reconcile(core, gradients, group, scaled) if group is not None and group.wrappers else None
@@ -193,6 +231,8 @@ class LHOpt(torch.optim.Optimizer):
         norms = _INVALID if invalid or idle else norms if agreed is None else agreed
         valid = core.step(gradients, self._shared_loss(value), _ONLY, norms)[0]
         self._weights.write()
+        if core.average.kept:
+            self._copies.average_statistics(core.average.take_share())
         if valid:
             self._guard.accept()
         elif idle:
@@ -200,8 +240,8 @@ class LHOpt(torch.optim.Optimizer):
         else:
             step = int(core.clock.state.steps[0])
             skip = self._guard.reject(core.invalid, step, core.params, gradients, value, overflow, ranks)
-        if core.clock.window_over[0] and not self.finished:
-            self._decide()
+        if core.clock.window_over[0]:
+            self._finish() if self.finished else self._decide()
         self._after_change()
         if skip is not None:
             self._guard.announce(skip)
@@ -216,11 +256,14 @@ class LHOpt(torch.optim.Optimizer):
         return norms, None if loss is None else float(found[0][0] if on_device else loss)
 
     def _check_loop(self) -> None:
-        if [group["lr"] for group in self.param_groups] != self._published:
-            self._warn_once("LHOpt sets its own learning rate, and ignores the one that a scheduler wrote.")
+        if written := self._display.overwritten(self.param_groups):
+            if set(written) - {"lr", "betas", "momentum"}:
+                self._warn_once(f"LHOpt ignores what was written to {' and '.join(written)} after a group was added.")
+            else:
+                self._warn_once("LHOpt sets its own learning rate, and ignores the one that a scheduler wrote.")
         if self.finished:
             self._warn_once(f"The loop has outlasted total_steps={self.total_steps}. LHOpt goes on at a small rate.")
-        if (passes := self._passes.at_step()) > 1:
+        if (passes := self._passes.at_step()) > 1 and self.total_steps is not None:
             self._warn_once(
                 f"The loop accumulates {passes} backward passes for each call of step(). LHOpt counts the calls, so "
                 f"total_steps={self.total_steps} stands for {passes * self.total_steps} batches. If the run has only "
@@ -236,7 +279,11 @@ class LHOpt(torch.optim.Optimizer):
         return np.array([total / count]) if count else None
 
     def _decide(self) -> None:
+        self._check_groups()
         core, group = self._core, self._group
+        if self._validator is not None and self._validator.affordable(group.ranks if group else None):
+            with self._in_average():
+                self._report(self._validator(self._parameters[0].device))
         if group is not None:
             core.trends.loss.pool(group.ranks)
         observation, moves = core.observe()[0], np.zeros(len(core.hyper.actions))
@@ -255,8 +302,90 @@ class LHOpt(torch.optim.Optimizer):
                 "observation": dict(zip(core.statistics.layout.names, observation.tolist(), strict=True)),
                 "moves": moves.tolist(),
                 "hyperparameters": self.hyperparameters,
+                **self._validations.entry(),
             }
         )
+
+    def _finish(self) -> None:
+        """Leaves the best weights in the model, once for each budget."""
+        if self._validations.ended:
+            return
+        self._validations.ended = True
+        if self._validator is not None:
+            with self._in_average():
+                self._report(self._validator(self._parameters[0].device))
+        self._respond()
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Inside, the model holds the averaged weights, to evaluate or save. Afterwards it is exactly as it was.
+
+        A run that has cooled down needs no average, and keeps its weights.
+        """
+        if self._average is False:
+            raise ValueError("This LHOpt was made with average=False, so it has no averaged weights.")
+        if not (self._core.average.kept or self._core.clock.cooled[0]):
+            self._core.average.kept = True
+            if self._started:
+                self._warn_once(
+                    "The average of the weights begins only now. Pass average=True to keep one from the start.", 4
+                )
+        with self._in_average():
+            yield
+
+    @contextmanager
+    def _in_average(self) -> Iterator[None]:
+        if self._copies.swapped or self._core.clock.cooled[0] or not self._core.average.state.count[0]:
+            yield
+            return
+        step = self._validations.step
+        with self._copies.averaged():
+            yield
+        if self._validations.step != step:
+            self._respond()
+
+    def _outside_averaged(self, name: str) -> None:
+        if self._copies.swapped:
+            raise RuntimeError(f"{name} cannot be called inside averaged(), where the model holds other weights.")
+
+    def report(self, validation_loss: Tensor | float) -> None:
+        """Takes the validation loss of the weights that the model holds. All ranks must call, and act on their mean.
+
+        If it has risen, the model may get its best weights back.
+        """
+        if not self._joined:
+            self._join()
+            self._joined = False
+        self._report(as_number(validation_loss))
+
+    def _report(self, value: float) -> None:
+        if self._group is not None:
+            value = float(self._group.ranks.sum(np.array([value]))[0] / self._group.ranks.size)
+        self._validations.add(value, self._core, self._copies)
+        if not self._copies.swapped:
+            self._respond()
+
+    def _respond(self) -> None:
+        if self._validations.act(self._core, self._copies):
+            self._guard.buffers.keep()
+
+    @property
+    def total_steps(self) -> int | None:
+        """The budget. Set it at any time: the run then cools down to end there, or warms up again if it had cooled."""
+        return self._core.clock.budget
+
+    @total_steps.setter
+    def total_steps(self, steps: int | None) -> None:
+        steps, position = _as_budget(steps), self._core.clock.position[0]
+        if steps != self.total_steps:
+            if steps is not None and steps < position:
+                raise ValueError(f"total_steps counts from the start, so it cannot be {steps} after {position:.0f}.")
+            self._core.clock.change_budget(steps)
+            self._core.refresh()
+            self._validations.ended = False
+            if self.finished:
+                self._finish()
+            self._after_budget()
 
     def _window_loss(self) -> float | None:
         series = self._core.trends.loss
@@ -295,12 +424,6 @@ class LHOpt(torch.optim.Optimizer):
         windows = [e | {"steps": end, "loss": value} for e, end, value in zip(self.history, ends, losses, strict=False)]
         return draw({"LHOpt": windows}, self.settings.action_names[: len(self.settings.actions)])
 
-    def _keys(self, state_dict: dict[str, Any]) -> list[Any]:
-        """Each parameter's key in `state_dict["state"]`."""
-        keys = [key for group in state_dict["param_groups"] for key in group["params"]]
-        key_of = dict(zip(self._parameters_in_groups(), keys, strict=True))
-        return [key_of[parameter] for parameter in self._parameters]
-
     def state_dict(self) -> dict[str, Any]:
         if self._core.accumulator.unreduced is not None:
             self._warn_once(
@@ -308,15 +431,21 @@ class LHOpt(torch.optim.Optimizer):
                 "differ a little. Take the step before a checkpoint outside no_sync.",
                 depth=3,
             )
+        if self._copies.swapped:
+            self._warn_once("A checkpoint from inside averaged() resumes from the averaged weights.", depth=3)
         # As the first hook, so that the user's hooks see all of the state.
         with self.register_state_dict_post_hook(LHOpt._complete, prepend=True):  # type: ignore[arg-type]
             return super().state_dict()
 
     def _complete(self, state_dict: dict[str, Any]) -> None:
-        for index, (key, parameter) in enumerate(zip(self._keys(state_dict), self._parameters, strict=True)):
-            state_dict["state"][key] = export_tensors(self._core, index, parameter.requires_grad and not self._started)
-        state_dict["param_groups"][0]["lhopt"] = saved_run.pack(
+        saved_run.pack(
+            state_dict,
             self._core,
+            self._parameters,
+            self.param_groups,
+            first_total_steps=self._first_total_steps,
+            validations=dataclasses.asdict(self._validations),
+            buffers=self._copies.saved_buffers(),
             started=self._started,
             history=self.history,
             skips=self.skips,
@@ -326,6 +455,7 @@ class LHOpt(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """All or nothing: a state that is refused leaves the optimiser as it was."""
+        self._outside_averaged("load_state_dict")
         loaded: dict[str, Any] = {}
 
         def prepare(_: Any, state_dict: dict[str, Any]) -> dict[str, Any]:
@@ -338,12 +468,12 @@ class LHOpt(torch.optim.Optimizer):
             return {"state": {}, "param_groups": groups}
 
         def commit(_: Any) -> None:
-            self._guard.skips = loaded.pop("skips")
+            self._guard.skips, self._copies.buffers = loaded.pop("skips"), loaded.pop("buffers")
             vars(self).update(loaded, _joined=False)
             self._use(self._core)
             self._core.refresh()
             self._guard.buffers.begin()
-            self._after_change()
+            self._after_regrouping()
 
         # After the user's pre-hooks, and before their post-hooks.
         with self.register_load_state_dict_pre_hook(prepare), self.register_load_state_dict_post_hook(commit, True):
@@ -351,30 +481,26 @@ class LHOpt(torch.optim.Optimizer):
 
     def _resumed(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         """The attributes that this state gives the optimiser. Nothing is changed yet."""
-        run, groups = saved_run.unpack(state_dict), state_dict["param_groups"]
-        if run["total_steps"] != self.total_steps:
-            raise ValueError(
-                f"The state was saved with total_steps={run['total_steps']}, but this LHOpt has {self.total_steps}."
-            )
-        sizes, saved_sizes = ([len(group["params"]) for group in each] for each in (self.param_groups, groups))
-        if sizes != saved_sizes:
-            raise ValueError(f"The state has parameter groups of sizes {saved_sizes}, but this LHOpt has {sizes}.")
-        settings, keys = saved_run.settings_to_resume(run, self.settings), self._keys(state_dict)
-        group_of = {key: group for group in groups for key in group["params"]}
-        params = [
-            _with_options(dataclasses.replace(param, role=role, matrices=count, state={}), group_of[key], settings)
-            for param, role, count, key in zip(self._core.params, run["roles"], run["matrices"], keys, strict=True)
-        ]
-        MasterWeights(self._parameters, params)
-        core, policy = self._make_core(params, settings), self.policy and self.policy.fork()
-        saved_run.restore(core, run)
-        for index, key in enumerate(keys if run["started"] else ()):
-            import_tensors(core, index, state_dict["state"].get(key, {}))
+        run, policy = saved_run.unpack(state_dict), self.policy and self.policy.fork()
+        core, parameters = saved_run.resumed_core(
+            state_dict, run, self._core, self._parameters, self.param_groups, self._model
+        )
+        validations, budget = (
+            Validations(**run["validations"]),
+            saved_run.budget_to_resume(run, self.total_steps, core.clock.position[0]),
+        )
+        if budget != core.clock.budget:
+            core.clock.change_budget(budget)
+            validations.ended = False
+        core.average.kept = self._core.average.kept
         if policy and run["agent"]:
             policy.load_state_dict(run["agent"])
         return {
             "_core": core,
-            "settings": settings,
+            "_parameters": parameters,
+            "_validations": validations,
+            "buffers": self._copies.buffers_from(run["buffers"]),
+            "settings": core.given_settings,
             "policy": policy,
             "_started": run["started"],
             "history": run["history"],
@@ -387,10 +513,18 @@ class LHOpt(torch.optim.Optimizer):
         return {key: value for key, value in vars(self).items() if not key.startswith("_optimizer_") and key != "step"}
 
 
-def _with_options(param: Param, group: dict[str, Any], settings: OptimSettings) -> Param:
-    decay = group.get("weight_decay")
-    param.lr, param.weight_decay = group["start_lr"], settings.weight_decay if decay is None else decay
-    return param
+def _as_budget(steps: Any) -> int | None:
+    if steps is not None and (not isinstance(steps, int | np.integer) or steps < 1):
+        hint = " Pass a rate as lr=." if isinstance(steps, float) and 0 < steps < 1 else ""
+        raise ValueError(f"total_steps must be a whole number of at least 1, or None, not {steps!r}.{hint}")
+    return None if steps is None else int(steps)
+
+
+def _negate(gradients: list[Any], indices: list[int]) -> None:
+    """The user's own gradients are left as they are."""
+    if present := [index for index in indices if gradients[index] is not None]:
+        for index, negated in zip(present, torch._foreach_neg([gradients[index] for index in present]), strict=True):
+            gradients[index] = negated
 
 
 def _agent_and_settings(policy: Any, given: dict[str, Any], tensors: int) -> tuple[Agent | None, OptimSettings]:
@@ -402,7 +536,9 @@ def _agent_and_settings(policy: Any, given: dict[str, Any], tensors: int) -> tup
                 "Pass one from `lhopt train` as policy=, or policy=None and a rate."
             )
     agent = None if policy is None else load_agent(policy, **given)
-    settings = OptimSettings.parse(**(run_settings(agent, given) if agent else given)).for_tensors(tensors)
+    merged = dict(run_settings(agent, given) if agent else given)
+    merged.setdefault("quick_start", "warmup" not in given and merged.get("decisions") is None)
+    settings = OptimSettings.parse(**merged).for_tensors(tensors)
     return load_agent(agent, **given | {"tensors": settings.tensors}) if agent and settings.tensors else agent, settings
 
 

@@ -22,7 +22,10 @@ def from_format_1(run: dict[str, Any], identity: dict[str, Any]) -> dict[str, An
         return {"count": count, "total": total, "squares": squares, "rise": rise} | earlier
 
     states = {
-        "clock": {name: counts[name] for name in ("steps", "updates", "window")} | {"window_steps": steps},
+        "clock": {name: counts[name] for name in ("steps", "updates", "window")}
+        | {"window_steps": steps, "changed_at": 0, "changed_factor": 0},
+        "average": {"count": 0, "added": 0},
+        "restraint": {"log_weight_decay": 0, "log_damping": 0},
         "invalid": {name: counts[name] for name in ("skipped", "in_a_row")}
         | {"in_window": steps - valid, "excused": counts["pardoned"]},
         "accumulator": {"pending": updater["pending"]},
@@ -59,7 +62,11 @@ def from_format_1(run: dict[str, Any], identity: dict[str, Any]) -> dict[str, An
         and old["repeats"] | {"done": old["repeats"]["rate"] * old["repeats"]["watched"] >= 12},
     }
     return run | {
-        "settings": {"rule": identity["rule"], "actions": identity["actions"]},
+        "settings": {"rule": identity["rule"], "actions": identity["actions"], "quick_start": False},
+        "first_total_steps": identity["total_steps"],
+        "order": None,
+        "buffers": {"average": {}, "best": {}},
+        "validations": {},
         "matrices": [1] * len(zeros),
         "agent": None,
         "dropout": run["core"]["dropout"],

@@ -15,13 +15,17 @@ class BackwardPasses(HookOwner):
         last = next(parameter for parameter in reversed(parameters) if parameter.requires_grad)
         self.hook(last.register_post_accumulate_grad_hook, self._add)
         self._count, self._stepped = 0, False
+        self._gradient: Tensor | None = None
 
     def _add(self, parameter: Tensor) -> None:
-        self._count += self._stepped
+        # A gradient that was dropped between two passes, as SAM drops it, is not accumulated.
+        self._count = (self._count * (parameter.grad is self._gradient) + 1) * self._stepped
+        self._gradient = parameter.grad if self._stepped else None
 
     def at_step(self) -> int:
         """The count, at the second step. At any other, zero."""
         if self._stepped and self._handles:
             self.remove()
+            self._gradient = None
         count, self._count, self._stepped = self._count, 0, True
         return count

@@ -25,7 +25,7 @@ _OUTSIDE = "rule."
 
 def _shapes(param: Param, rule: Rule) -> dict[str, tuple[int, ...]]:
     whole = tuple(param.weight.shape)
-    return {"previous": whole, "accumulated": whole, "master": whole} | state_shapes(param, rule, 1)
+    return dict.fromkeys(("previous", "accumulated", "master", "average", "best"), whole) | state_shapes(param, rule, 1)
 
 
 def _precise(param: Param) -> torch.dtype:

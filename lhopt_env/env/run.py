@@ -44,7 +44,7 @@ class Run:
         self.task, self._backend, self.members = task, backend, backend.members
         self._settings = settings = settings.for_tensors(count_tensors(backend))
         params, members = backend.params, backend.members
-        heuristics = heuristics_for(params, members, task.steps, settings)
+        heuristics = heuristics_for(params, members, settings)
         self.optimizer = InnerOptimizer(
             params, members, task.steps, settings, backend.model, heuristics, backend.kernels
         )

@@ -13,6 +13,7 @@ from lhopt_env.observers.ranks import Ranks
 from lhopt_env.observers.shards import Shards
 from lhopt_env.observers.state import State
 from lhopt_env.observers.trends import Trends
+from lhopt_env.optim.average import Average
 from lhopt_env.optim.control.clock import Clock
 from lhopt_env.optim.control.hyperparameters import Hyperparameters
 from lhopt_env.optim.gradients import Accumulator, Clipper, gradient_norms, sharded_norms, zero_rows
@@ -40,7 +41,7 @@ class InnerOptimizer:
         self,
         params: Sequence[Param],
         members: int,
-        budget: int,
+        budget: int | None,
         settings: OptimSettings,
         model: nn.Module | None = None,
         heuristics: Sequence[Heuristic] = (),
@@ -60,7 +61,8 @@ class InnerOptimizer:
         self.clock = Clock(members, budget, settings)
         self.invalid = InvalidSteps(members, 0 if settings.debug else settings.max_consecutive_invalid)
         self.accumulator, self.clipper = Accumulator(params, members), Clipper(members, settings.clipping, self._shards)
-        self.hyper = Hyperparameters(params, members, settings, model, heuristics)
+        self.hyper = Hyperparameters(params, self.clock, settings, model, heuristics)
+        self.average = Average(params, members, kept=self.clock.open_ended)
         self.statistics, self.trends = Statistics(params, members, settings, model, self._shards), Trends(members)
         self._ones = np.ones(members)
 
@@ -93,6 +95,8 @@ class InnerOptimizer:
                 rates = self.hyper.applied_rates * clock.schedule()[:, None]
                 self.updater.update(gradients, scale, due, rates, values, self.clipper.clipped_norm, clock.state.steps)
                 clock.count_update(due)
+                if self.average.kept:
+                    self.average.add(due)
                 if accumulating:
                     accumulator.clear(due)
         return valid
@@ -149,8 +153,7 @@ class InnerOptimizer:
         """`[members, entries]`."""
         clock = self.clock
         run = self.trends.readings() | {
-            "progress": clock.progress,
-            "log-steps": math.log(clock.budget) * self._ones,
+            **clock.readings(),
             "log-parameters": math.log(trainable_size(self.params)) * self._ones,
             "log-update-cost": math.log1p(self.settings.update_cost) * self._ones,
             "clipped-share": self.clipper.clipped_share,
@@ -190,6 +193,7 @@ class InnerOptimizer:
             "clipper": self.clipper,
             "updater": self.updater,
             "hyperparameters": self.hyper,
+            "average": self.average,
             "pairs": statistics,
             "sampler": statistics.sampler,
             "summaries": statistics.summaries,
@@ -206,6 +210,7 @@ class InnerOptimizer:
         """Begins a run from the present weights."""
         for state in self.states.values():
             state.clear(rows)
+        self.clock.refresh()
         for param in self.params:
             for tensor in param.state.values():
                 tensor.zero_() if rows.all() else zero_rows([tensor], rows)
@@ -216,7 +221,9 @@ class InnerOptimizer:
         for name, state in self.states.items():
             state.continue_from(earlier.states[name])
         self.hyper.dropouts.restart_from(earlier.hyper.dropouts.starts)
+        self.average.kept = earlier.average.kept
         self.updater.continue_from(earlier.updater)
+        self.clock.refresh()
         self._start_parameters((self._ones > 0)[:, None] & (np.arange(len(self.params)) >= len(earlier.params)))
 
     def _start_parameters(self, where: np.ndarray) -> None:

@@ -12,43 +12,66 @@ LONGEST_WINDOW = 500
 MOST_STEPS = 10**9
 # Past the budget the schedule has reached zero. This keeps a run learning without undoing its cool-down.
 RATE_PAST_BUDGET = 0.02
+# An open-ended run begins like one of the first budget. With `quick_start`, a longer run begins like one of the second.
+OPEN_PACE, LONGEST_PACE = 300, 4000
+# Such a run then stays at this progress, at the end of the schedule's plateau, while its horizon recedes.
+HELD_PROGRESS = 0.2
+# How much the moves count meanwhile, other than the global rate's. More adapts sooner, and drifts further.
+HELD_SHARE = 0.5
+
+
+def _quadratic(budget: int, decisions: int, stride: int) -> np.ndarray:
+    windows = max(2, min(decisions + 1, budget // stride))
+    shortest, k = max(1, min(2 * stride, budget // windows)), np.arange(windows + 1)
+    return np.minimum(shortest * k + np.floor(max(0, budget - shortest * windows) * (k / windows) ** 2), budget)
 
 
 class Windows:
     """Window k of n ends at `2k + (budget - 2n) (k / n)^2`, so that a bad start is mended early.
 
-    The first window runs at the starting values, so there is one more window than there are decisions.
+    The first window runs at the starting values, so there is one more window than there are decisions. With a `pace`,
+    the first windows are those of that shorter budget, and the next ones grow geometrically until they meet our own.
     """
 
-    def __init__(self, budget: int, decisions: int | None, update_cost: float) -> None:
+    def __init__(self, budget: int, decisions: int | None, update_cost: float, pace: int | None = None) -> None:
         if budget > MOST_STEPS:
             raise ValueError(f"A budget of {budget:,} steps is over the limit of {MOST_STEPS:,}.")
         # No window is shorter than a step with its update, so that none can be stepped over.
-        stride = math.ceil(1 + update_cost)
-        windows = max(2, min((decisions or DECISIONS) + 1, budget // stride))
-        shortest = max(1, min(2 * stride, budget // windows))
-        k = np.arange(windows + 1)
-        edges = np.minimum(shortest * k + np.floor(max(0, budget - shortest * windows) * (k / windows) ** 2), budget)
-        lengths = np.diff(edges)
-        parts = np.maximum(1, np.ceil(lengths / (LONGEST_WINDOW * stride))) if decisions is None else np.ones(windows)
-        ends = [np.linspace(a, b, int(n) + 1)[1:] for a, b, n in zip(edges[:-1], edges[1:], parts, strict=True)]
-        self.ends = np.concatenate(ends).round()
-        self.share = np.repeat(1 / parts, parts.astype(int))
-        """`[windows]`: less than 1 for a part of a window that was split."""
-        steps = np.maximum(1, np.diff(self.ends, prepend=0) // stride).astype(int)
-        self.spacing = np.minimum(steps, np.clip(steps // 4, 4, 16))
-        """`[windows]`: steps between samples of the statistics. Closer is less noisy, and costs more."""
+        self._stride = stride = math.ceil(1 + update_cost)
+        edges, held = _quadratic(budget, decisions or DECISIONS, stride), slice(0)
+        if pace is not None:
+            early = _quadratic(max(pace, 2 * stride), decisions or DECISIONS, stride)
+            k = math.ceil(HELD_PROGRESS**0.5 * (len(early) - 1))
+            paced = list(early[: k + 1])
+            while paced[-1] < HELD_PROGRESS * budget:
+                paced.append(min(budget, max(paced[-1] + stride, paced[-1] * (1 + 1 / k) ** 2 // 1)))
+            edges, held = np.concatenate([paced, edges[edges >= paced[-1] + stride]]), slice(k, len(paced) - 1)
+        self._edges, self._lengths = edges, np.diff(edges)
+        self._parts = np.maximum(1, np.ceil(self._lengths / (LONGEST_WINDOW * stride) * (decisions is None)))
+        self._first, self._shares = np.cumsum(self._parts) - self._parts, 1 / self._parts
+        self._shares[held] *= HELD_SHARE
+        self.decisions = int(self._parts.sum()) - 1
+
+    def at(self, window: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each window's end; the share in which moves count there; and the steps between samples of the statistics."""
+        whole = self._first.searchsorted(window, "right") - 1
+        part, length = window - self._first[whole], self._lengths[whole] / self._parts[whole]
+        start, end = ((each * length + self._edges[whole]).round() for each in (part, part + 1))
+        steps = np.maximum(1, (end - start) // self._stride)
+        # Closer samples are less noisy, and cost more.
+        return end, self._shares[whole], np.minimum(steps, np.clip(steps // 4, 4, 16))
+
+    def around(self, position: np.ndarray) -> np.ndarray:
+        """The window of the step after `position`."""
+        whole = np.minimum(self._edges.searchsorted(position, "right"), len(self._lengths)) - 1
+        part = (position - self._edges[whole]) * self._parts[whole] // np.maximum(self._lengths[whole], 1)
+        # The ends are rounded, so it may be the window before or after.
+        before = np.maximum(self._first[whole] + part - 1, 0)
+        return np.minimum(before + sum(self.at(before + k)[0] <= position for k in (0, 1)), self.decisions)
 
     @property
-    def decisions(self) -> int:
-        return len(self.ends) - 1
-
-
-def trapezoid(position: np.ndarray, budget: int, warmup: float, cooldown: float) -> np.ndarray:
-    """The factor on the rate for an update at `position`, which is 1 at the first step."""
-    rise = position / max(1.0, warmup * budget)
-    fall = (budget + 1 - position) / max(1.0, cooldown * budget)
-    return np.minimum(np.minimum(rise, np.maximum(fall, 1 / max(1.0, cooldown * budget))), 1.0)
+    def ends(self) -> np.ndarray:
+        return self.at(np.arange(self.decisions + 1))[0]
 
 
 class ClockState(State):
@@ -56,22 +79,47 @@ class ClockState(State):
     updates: np.ndarray = entry()
     window: np.ndarray = entry()
     window_steps: np.ndarray = entry()
+    changed_at: np.ndarray = entry()
+    """The position at which the budget was last changed."""
+    changed_factor: np.ndarray = entry()
+    """The schedule's factor there, from which it goes on."""
 
 
 class Clock:
-    """Each property is `[members]`."""
+    """Each property is `[members]`. A run is open-ended if it has no budget, or if the settings hide it."""
 
-    def __init__(self, members: int, budget: int, settings: OptimSettings) -> None:
-        self.budget, self._settings, self._cost = budget, settings, settings.update_cost
-        self.windows = Windows(budget, settings.decisions, settings.update_cost)
-        self.state = ClockState(members)
+    def __init__(self, members: int, budget: int | None, settings: OptimSettings) -> None:
+        self._settings, self._cost, self.state = settings, settings.update_cost, ClockState(members)
+        self._plan(budget)
+        self.refresh()
+
+    def _plan(self, budget: int | None) -> None:
+        settings = self._settings
+        known = None if settings.open_ended else budget
+        pace = OPEN_PACE if known is None else LONGEST_PACE if settings.quick_start and known > LONGEST_PACE else None
+        self.windows = Windows(known or MOST_STEPS, settings.decisions, self._cost, pace)
+        self.budget, self.open_ended = budget, known is None
+        self._end, self._known_end, self._pace = budget or math.inf, known or math.inf, pace or known or 0
+
+    def change_budget(self, budget: int | None) -> None:
+        """The schedule goes on from its present factor: down to the new end, or first up again."""
+        state, factor = self.state, self.schedule() * (self.position > 0)
+        self._plan(budget)
+        state.changed_at, state.changed_factor = self.position.copy(), factor
+        state.window = self.windows.around(self.position)
         self.refresh()
 
     def refresh(self) -> None:
         """Works out what follows from the state."""
-        window = self.state.window.astype(int)
-        self._window_end, self.share = self.windows.ends[window], self.windows.share[window]
-        self._spacing = self.windows.spacing[window].astype(float)
+        state, settings = self.state, self._settings
+        end, self.share, self._spacing = self.windows.at(state.window)
+        self._window_end = np.minimum(end, self._end)
+        self.length = self._horizon(end) if self.open_ended else np.full_like(end, self._end)
+        """The budget. In an open-ended run, the horizon of this window."""
+        self._rise = max(1.0, settings.warmup * self._pace)
+        self._rise_from = state.changed_at - state.changed_factor * self._rise
+        left = (self._known_end + 1 - state.changed_at) / np.maximum(state.changed_factor, 1e-12)
+        self._fall = np.maximum(1.0, np.minimum(0 if self.open_ended else settings.decay * self._end, left))
 
     def count_step(self, active: np.ndarray) -> None:
         self.state.steps += active
@@ -92,7 +140,18 @@ class Clock:
 
     @property
     def progress(self) -> np.ndarray:
-        return np.minimum(self.position / self.budget, 1)
+        """Zero in a run without a budget."""
+        return np.minimum(self.position / self._end, 1)
+
+    def _horizon(self, position: np.ndarray) -> np.ndarray:
+        """The budget that the run is paced for."""
+        return np.clip(position / HELD_PROGRESS, self._pace, self._known_end)
+
+    def readings(self) -> dict[str, np.ndarray]:
+        """What an agent is told. In an open-ended run, both stay within what runs with a budget show."""
+        horizon = self._horizon(self.position)
+        steps = np.minimum(horizon, LONGEST_PACE) if self.open_ended else horizon
+        return {"progress": np.minimum(self.position / horizon, 1), "log-steps": np.log(steps)}
 
     @property
     def window_over(self) -> np.ndarray:
@@ -100,16 +159,26 @@ class Clock:
 
     @property
     def finished(self) -> np.ndarray:
-        return self.position >= self.budget
+        return self.position >= self._end
+
+    @property
+    def cooled(self) -> np.ndarray:
+        """Whether the run has ended at a rate near zero, so that its last weights are as good as an average."""
+        return (
+            self.finished
+            & (self._fall > 0.02 * self._end)
+            & (self._settings.shape != "constant")
+            & (not self.open_ended)
+        )
 
     def is_consistent(self) -> bool:
         """Whether a loaded state of one member stands in its window, as it would if it came from this clock."""
-        window, ends, state = int(self.state.window[0]), self.windows.ends, self.state
-        if window >= len(ends):
+        state, position = self.state, self.position[0]
+        if state.window[0] > self.windows.decisions:
             return False
-        opened, position = ends[window - 1] if window else 0, self.position[0]
-        begun = position - state.window_steps[0] * (1 + self._cost) <= opened + self._cost
-        return bool(begun and opened <= position and (position < ends[window] or self.finished[0]))
+        opened = self.windows.at(state.window - 1)[0][0] if state.window[0] else 0
+        begun = position - (state.window_steps[0] + 1) * (1 + self._cost) < max(opened, state.changed_at[0])
+        return bool(begun and opened <= position and (not self.window_over[0] or self.finished[0]))
 
     def steps_to_sample(self, ahead: int = 0) -> np.ndarray:
         """0 at a step that is sampled, and 1 at the step before it."""
@@ -118,13 +187,14 @@ class Clock:
     def is_last(self, ahead: int = 0) -> np.ndarray:
         """Whether an update at this step would use up the budget."""
         position = self.position + ahead
-        return (position >= self.budget - self._cost) & (position < self.budget + 1)
+        return (position >= self._known_end - self._cost) & (position < self._known_end + 1)
 
     def schedule(self, ahead: int = 0) -> np.ndarray:
-        """The base schedule's factor on the rate."""
-        settings, position = self._settings, self.position + ahead
-        if settings.shape == "constant":
+        """The base schedule's factor on the rate: a trapezoid, in which the first step has position 1."""
+        position = self.position + ahead
+        if self._settings.shape == "constant":
             return np.ones_like(position)
-        factor = trapezoid(position, self.budget, settings.warmup, settings.decay)
-        factor[position >= self.budget + 1] = RATE_PAST_BUDGET
+        left = self._known_end + 1 - position
+        factor = np.minimum(np.minimum((position - self._rise_from) / self._rise, np.maximum(left, 1) / self._fall), 1)
+        factor[left <= 0] = RATE_PAST_BUDGET
         return factor

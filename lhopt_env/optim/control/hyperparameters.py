@@ -7,6 +7,7 @@ import numpy as np
 from torch import nn
 
 from lhopt_env.observers.state import State, entry
+from lhopt_env.optim.control.clock import Clock
 from lhopt_env.optim.control.dropout import Dropouts
 from lhopt_env.optim.heuristics.base import Adjustment, Heuristic, Start
 from lhopt_env.optim.params import Param, membership
@@ -45,13 +46,13 @@ class Hyperparameters:
     def __init__(
         self,
         params: Sequence[Param],
-        members: int,
+        clock: Clock,
         settings: OptimSettings,
         model: nn.Module | None,
         heuristics: Sequence[Heuristic],
     ) -> None:
         self._params, self._settings, self._model, self._heuristics = params, settings, model, heuristics
-        self.actions = settings.all_actions
+        self._clock, self.actions = clock, settings.all_actions
         self._largest_move = np.array([action.log_factors[-1] for action in self.actions])
         self.is_rate = np.array([(action.prefix.name, action.scope) == ("lr", None) for action in self.actions])
         self._reach = np.array([np.inf if a.prefix.name in _UNLIMITED and not a.scope else REACH for a in self.actions])
@@ -62,7 +63,7 @@ class Hyperparameters:
         )
         self._movable_decay = np.array([param.weight_decay is None for param in params])
         self.dropouts = Dropouts(model, self.actions)
-        self.state = HyperparameterState(members, actions=len(self.actions), params=len(params))
+        self.state = HyperparameterState(len(clock.length), actions=len(self.actions), params=len(params))
         self.values: dict[str, np.ndarray] = {}
 
     def start(self, where: np.ndarray, rms: np.ndarray, unit: np.ndarray) -> None:
@@ -72,7 +73,7 @@ class Hyperparameters:
         own_decays = np.array([param.weight_decay for param in self._params], dtype=float)
         has_own = ~np.isnan(own_rates)
         given = has_own | (settings.lr is not None)
-        start = Start(where, rms, unit, given, lr=settings.relative_lr * unit, factors=np.ones_like(rms))
+        start = Start(where, rms, unit, given, self._clock.length, settings.relative_lr * unit, np.ones_like(rms))
         for heuristic in self._heuristics:
             heuristic.start(start)
         np.copyto(state.lr, settings.lr or (has_own.all() and own_rates.max()) or start.lr, where=whole)
@@ -129,7 +130,10 @@ class Hyperparameters:
         state = self.state
         logs = {name: self._log_of(name) for name in PREFIXES if name != "dropout"}
         adjusted = Adjustment(
-            logs["weight-decay"], np.full_like(state.rates, np.inf), *np.zeros((2, *state.rates.shape))
+            self._clock.length,
+            logs["weight-decay"],
+            np.full_like(state.rates, np.inf),
+            *np.zeros((2, *state.rates.shape)),
         )
         for heuristic in self._heuristics:
             heuristic.adjust(adjusted)

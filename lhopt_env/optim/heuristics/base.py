@@ -21,6 +21,8 @@ class Start:
     """`[members]`: the typical RMS of a hidden matrix."""
     given: np.ndarray
     """`[params]`: whose starting rate the user chose."""
+    budget: np.ndarray
+    """`[members]`: the clock's `length`."""
     lr: np.ndarray
     """`[members]`: the global starting rate, unless the user chose one."""
     factors: np.ndarray
@@ -29,8 +31,10 @@ class Start:
 
 @dataclass
 class Adjustment:
-    """What a heuristic may change in the agent's choices. Each is `[members, params]`."""
+    """What a heuristic may change in the agent's choices. All but the first are `[members, params]`."""
 
+    budget: np.ndarray
+    """`[members]`: the clock's `length`, which is only to be read."""
     log_weight_decay: np.ndarray
     """The multiplier that the agent asked for."""
     highest_rate: np.ndarray

@@ -8,17 +8,19 @@ from lhopt_env.optim.heuristics.base import Heuristic
 from lhopt_env.optim.heuristics.pretrained import Pretrained
 from lhopt_env.optim.heuristics.rates import DominantDamping, EmbeddingBalance, WeightDecayLimit
 from lhopt_env.optim.heuristics.repeats import Repeats
+from lhopt_env.optim.heuristics.restraint import Restraint
 from lhopt_env.optim.params import Param
 from lhopt_env.optim.settings import OptimSettings
 
 
-def heuristics_for(params: Sequence[Param], members: int, budget: int, settings: OptimSettings) -> list[Heuristic]:
+def heuristics_for(params: Sequence[Param], members: int, settings: OptimSettings) -> list[Heuristic]:
     constants = settings.heuristics
     repeats = Repeats(params, members, constants) if "inputs" in settings.needs else None
-    pretrained = Pretrained(params, members, budget, settings, repeats)
+    pretrained = Pretrained(params, members, settings, repeats)
     chosen = [
         repeats,
-        WeightDecayLimit(settings.most_decay, budget, constants) if settings.most_decay else None,
+        WeightDecayLimit(settings.most_decay, constants) if settings.most_decay else None,
+        Restraint(members),
         pretrained,
         EmbeddingBalance(params, pretrained, constants) if settings.balance_embeddings else None,
         DominantDamping(params, members, constants) if settings.damp_dominant else None,

@@ -61,10 +61,8 @@ class Pretrained(Heuristic):
     name = "pretrained"
     state: PretrainedState
 
-    def __init__(
-        self, params: Sequence[Param], members: int, budget: int, settings: OptimSettings, repeats: Repeats | None
-    ) -> None:
-        self._params, self._members, self._budget, self._repeats = params, members, budget, repeats
+    def __init__(self, params: Sequence[Param], members: int, settings: OptimSettings, repeats: Repeats | None) -> None:
+        self._params, self._members, self._repeats = params, members, repeats
         self._constants, self._protect = settings.heuristics, settings.protect_pretrained
         self._hidden, self._matrices = membership(params, "hidden"), ~membership(params, "vector")
         self.state = PretrainedState(members, params=len(params))
@@ -97,7 +95,7 @@ class Pretrained(Heuristic):
             return
         width = typical(np.array([[min(param.matrix) for param in params]]), telling_sizes(params, start.rms), 1.0)
         ceiling = self.found * constants.ceiling * start.unit / np.sqrt(width)
-        ceiling *= min(1, constants.short_run / self._budget) ** 0.25
+        ceiling *= np.minimum(1, constants.short_run / start.budget) ** 0.25
         new, protected = self._newly_initialised(structures), self.found[:, None]
         # A head of one row shows no structure, so it may have been trained.
         roles = ("hidden" if param.role == "head" and min(param.matrix) < 2 else param.role for param in params)

@@ -32,13 +32,13 @@ class WeightDecayLimit(Heuristic):
 
     name = "weight_decay_limit"
 
-    def __init__(self, most: float, budget: int, constants: HeuristicSettings) -> None:
-        self._log_most = math.log(most)
-        self._log_discount = constants.long_run_power * math.log(max(1, budget / constants.long_run))
+    def __init__(self, most: float, constants: HeuristicSettings) -> None:
+        self._log_most, self._constants = math.log(most), constants
 
     def adjust(self, adjustment: Adjustment) -> None:
-        log = adjustment.log_weight_decay
-        adjustment.log_weight_decay = np.minimum(log, np.clip(log - self._log_discount, 0, self._log_most))
+        log, constants = adjustment.log_weight_decay, self._constants
+        discount = constants.long_run_power * np.log(np.maximum(1, adjustment.budget / constants.long_run))
+        adjustment.log_weight_decay = np.minimum(log, np.clip(log - discount[:, None], 0, self._log_most))
 
 
 class DampingState(State):

@@ -72,7 +72,7 @@ class Repeats(Heuristic):
     def decide(self, evidence: Evidence) -> None:
         state = self.state
         state.done += (
-            evidence.rows & (state.rate == 0) & (state.watched > self._constants.longest_pass * evidence.clock.budget)
+            evidence.rows & (state.rate == 0) & (state.watched > self._constants.longest_pass * evidence.clock.length)
         )
 
     def readings(self, clock: Clock) -> dict[str, np.ndarray]:
@@ -80,6 +80,6 @@ class Repeats(Heuristic):
         rate = state.rate * (state.rate * state.watched < self._constants.every_step * (state.watched - 1))
         return {
             "log-passes": np.log1p(rate * clock.state.steps),
-            "log-planned-passes": np.log1p(ratio(rate * clock.state.steps, clock.progress)),
+            "log-planned-passes": np.log1p(ratio(rate * clock.state.steps, clock.readings()["progress"])),
             "log-weights-per-example": np.log1p(ratio(self._weights * rate, state.batch)),
         }

@@ -5,9 +5,10 @@ import torch
 from torch import nn
 
 from lhopt_env import LHOpt
-from lhopt_env.optim.control.clock import LONGEST_WINDOW, Windows, trapezoid
+from lhopt_env.optim.control.clock import LONGEST_WINDOW, Clock, Windows
 from lhopt_env.optim.heuristics.pretrained import structure
 from lhopt_env.optim.params import model_params
+from lhopt_env.optim.settings import OptimSettings
 from lhopt_env.policy.actions import ALIASES, PREFIXES
 from lhopt_env.tasks.job import Job
 from lhopt_env.tasks.models import TransformerLM
@@ -96,7 +97,9 @@ def test_the_clock_covers_any_budget():
 
 
 def test_the_base_shape():
-    factors = trapezoid(np.array([1, 10, 20, 201, 601, 1000]), 1000, warmup=0.02, cooldown=0.8)
+    clock = Clock(6, 1000, OptimSettings(warmup=0.02, decay=0.8))
+    clock.state.steps[:] = [1, 10, 20, 201, 601, 1000]
+    factors = clock.schedule()
     np.testing.assert_allclose(factors, [0.05, 0.5, 1, 1, 0.5, 1 / 800])
 
 

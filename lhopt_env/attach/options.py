@@ -1,0 +1,69 @@
+"""The options of torch's optimisers, as keywords and as keys of a group. Each is honoured, or refused by name."""
+
+import inspect
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from lhopt_env.optim.settings import OptimSettings
+
+_OPTIMIZERS = [each for each in vars(torch.optim).values() if inspect.isclass(each) and hasattr(each, "zero_grad")]
+_OWN = {"params", "defaults", "lr", "weight_decay", "maximize", "betas", "eps", "momentum"}
+_UNSUPPORTED = {name for each in _OPTIMIZERS for name in inspect.signature(each).parameters} - _OWN
+# These have one start for the whole run.
+SHARED = ("betas", "eps", "momentum")
+
+
+def _refuse_unsupported(options: Mapping[str, Any]) -> None:
+    for name in sorted(_UNSUPPORTED & options.keys()):
+        # LHOpt does as torch would with each of them off, but for this one.
+        if options[name] is not None and bool(options[name]) != (name == "decoupled_weight_decay"):
+            raise ValueError(f"LHOpt does not support torch's option {name}={options[name]!r}. Leave it out.")
+
+
+def _as_settings(options: Mapping[str, Any]) -> dict[str, Any]:
+    """What torch's `betas`, `eps` and `momentum` stand for."""
+    settings = {} if options.get("momentum") is None else {"momentum": options["momentum"]}
+    if (betas := options.get("betas")) is not None:
+        if not isinstance(betas, Sequence) or len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+            raise ValueError(f"betas must be two numbers from 0 to below 1, not {betas!r}.")
+        if settings.get("momentum", betas[0]) != betas[0]:
+            raise ValueError(f"betas={betas!r} contradicts momentum={settings['momentum']!r}. Give one of them.")
+        settings |= {"momentum": float(betas[0]), "adam_beta_two": float(betas[1])}
+    if (eps := options.get("eps")) is not None:
+        if not 0 < eps < math.inf:
+            raise ValueError(f"eps must be positive and finite, not {eps!r}.")
+        settings |= {"adam_eps": float(eps), "scale_free": False}
+    return settings
+
+
+def given_settings(keywords: Mapping[str, Any], groups: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """The settings that the constructor's keywords stand for, with the options that all its groups share."""
+    _refuse_unsupported(keywords)
+    given = {key: value for key, value in keywords.items() if value is not None and key not in _UNSUPPORTED}
+    for key in SHARED:
+        if all(group.get(key) is not None for group in groups):
+            given[key] = groups[0][key]
+    translated = _as_settings(given)
+    for key in translated.keys() & given.keys():
+        if translated[key] != given[key]:
+            raise ValueError(f"The setting {key}={given[key]!r} contradicts betas= or eps=. Give one of them.")
+    if isinstance(given.get("lr"), torch.Tensor):
+        given["lr"] = given["lr"].item()
+    return {key: value for key, value in given.items() if key not in SHARED} | translated
+
+
+def check_group(group: Mapping[str, Any], settings: OptimSettings) -> None:
+    _refuse_unsupported(group)
+    for key in ("lr", "weight_decay"):
+        if group.get(key) is not None and not 0 <= group[key] < math.inf:
+            raise ValueError(f"A group's {key} must be finite and not negative, not {group[key]!r}.")
+    for key in sorted(group.keys() & {*SHARED, *OptimSettings.model_fields} - {"lr", "weight_decay"}):
+        wanted = _as_settings({key: group[key]}) if key in SHARED else {key: group[key]}
+        if any(getattr(settings, name) != value for name, value in wanted.items()):
+            raise ValueError(
+                f"A group cannot have {key}={group[key]!r} of its own, since LHOpt has one value for all groups. "
+                "Pass it to LHOpt as a keyword."
+            )

@@ -1,0 +1,167 @@
+"""Runs with no budget, with one that changes, and with one that is far too large."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from lhopt_env import LHOpt
+from lhopt_env.optim.average import POWER
+from lhopt_env.optim.control.clock import LONGEST_WINDOW, MOST_STEPS, Windows
+
+PLAIN = {"policy": None, "lr": 0.01}
+
+
+def begin(steps=None, dtype=torch.float32, **settings):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 2)).to(dtype)
+    return model, LHOpt(model, steps, **settings)
+
+
+def train(model, optimizer, steps):
+    """Returns the rate that each step was announced with."""
+    rates = []
+    for step in steps:
+        x = torch.randn(8, 4, generator=torch.Generator().manual_seed(step)).to(model[0].weight.dtype)
+        (model(x) - x[:, :2].sin()).square().mean().backward()
+        rates.append(optimizer.param_groups[0]["lr"])
+        optimizer.step()
+        optimizer.zero_grad()
+    return np.array(rates)
+
+
+def everything(model):
+    return torch.cat([tensor.flatten().double() for tensor in model.state_dict().values()])
+
+
+def resumed(model, optimizer, steps, **settings):
+    other, second = begin(steps, **settings)
+    other.load_state_dict(model.state_dict())
+    second.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    return other, second
+
+
+def test_a_run_that_is_told_its_end_cools_down_from_where_it_is():
+    model, optimizer = begin(**PLAIN)
+    assert train(model, optimizer, range(40))[10:] == pytest.approx(0.01)
+    assert optimizer.total_steps is None
+    optimizer.total_steps = 49
+    assert train(model, optimizer, range(9)) == pytest.approx(np.arange(9, 0, -1) / 1000)
+    assert optimizer.finished
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("larger", [200, None])
+def test_a_finished_run_warms_up_again_whether_it_is_told_or_loaded(larger):
+    model, optimizer = begin(30, **PLAIN)
+    last, decisions = train(model, optimizer, range(30))[-1], len(optimizer.history)
+    other, second = resumed(model, optimizer, larger, **PLAIN)
+    optimizer.total_steps = larger
+    rates = train(model, optimizer, range(30, 45))
+    assert last < rates[0] < rates[1] < rates.max() > 0.0099
+    assert len(optimizer.history) > decisions
+    assert train(other, second, range(30, 45)).tolist() == rates.tolist()
+    assert torch.equal(everything(other), everything(model))
+
+
+@pytest.mark.parametrize(("first", "later"), [(None, None), (None, 40), (30, 50), (50, 30), (30, None)])
+def test_a_run_resumes_bit_for_bit_under_the_constructor_that_began_it(first, later):
+    model, optimizer = begin(first, average=True, update_cost=0.25)
+    train(model, optimizer, range(9))
+    optimizer.total_steps = later
+    train(model, optimizer, range(9, 12))
+    other, second = resumed(model, optimizer, first, average=True)
+    assert second.total_steps == later
+    for pair in ((model, optimizer), (other, second)):
+        train(*pair, range(12, 20))
+    with optimizer.averaged(), second.averaged():
+        assert torch.equal(everything(other), everything(model))
+    assert torch.equal(everything(other), everything(model))
+
+
+def test_an_end_that_has_passed_is_refused():
+    model, optimizer = begin(**PLAIN)
+    train(model, optimizer, range(9))
+    for steps, message in ((8, "cannot be 8 after 9"), (20.5, "whole number"), (10**12, "over the limit")):
+        with pytest.raises(ValueError, match=message):
+            optimizer.total_steps = steps
+    with pytest.raises(ValueError, match="at step 9, but this LHOpt has only 5"):
+        resumed(model, optimizer, 5, **PLAIN)
+    assert optimizer.total_steps is None
+    optimizer.total_steps = 9
+    assert optimizer.finished
+
+
+def test_a_huge_budget_starts_as_one_of_4000_unless_the_warm_up_is_given():
+    pairs = begin(4000, **PLAIN), begin(10**6, **PLAIN), begin(10**6, warmup=0.01, **PLAIN)
+    usual, huge, slow = (train(*pair, range(40)) for pair in pairs)
+    assert huge.tolist() == usual.tolist()
+    assert pairs[0][1].history[-1]["observation"] == pairs[1][1].history[-1]["observation"]
+    assert slow[-1] == pytest.approx(0.01 * 40 / 10**4)
+
+
+@pytest.mark.parametrize("cost", [0, 2.5])
+@pytest.mark.parametrize("pace", [None, 300, 4000])
+def test_windows_cover_the_budget_and_any_position_finds_its_own(pace, cost):
+    rng = np.random.default_rng(0)
+    for budget in (4001, *np.exp(rng.uniform(8.5, 14, 10)).astype(int)):
+        windows = Windows(budget, None, cost, pace)
+        ends = windows.ends
+        assert ends[-1] == budget
+        assert 1 + cost <= np.diff(ends).min() <= np.diff(ends).max() <= LONGEST_WINDOW * np.ceil(1 + cost)
+        positions = np.concatenate([[0], ends[:-1], ends - 1, ends - 0.25, rng.integers(budget, size=50)])
+        np.testing.assert_array_equal(windows.around(positions), ends.searchsorted(positions, "right"))
+    assert Windows(MOST_STEPS, None, 0, 4000).around(np.array([1200])) >= 15
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_average_is_polynomial_and_leaves_no_trace(dtype):
+    (model, optimizer), (twin, untouched), seen = begin(dtype=dtype), begin(dtype=dtype), []
+    for step in range(20):
+        train(model, optimizer, [step])
+        seen.append(everything(model))
+        with pytest.raises(KeyError), optimizer.averaged(), optimizer.averaged():
+            average = everything(model)
+            model(torch.ones(3, 4, dtype=dtype))
+            raise KeyError
+        assert torch.equal(everything(model), seen[-1])
+    shares = torch.diff(torch.arange(21.0).double().div(20) ** (POWER + 1))
+    expected = shares @ torch.stack(seen)
+    counter = expected > 10
+    torch.testing.assert_close(average[~counter], expected[~counter], atol=2 * torch.finfo(dtype).eps + 1e-6, rtol=0)
+    assert not torch.equal(average, seen[-1])
+    train(twin, untouched, range(20))
+    assert torch.equal(everything(twin), everything(model))
+
+
+def test_what_cannot_be_done_inside_the_average():
+    model, optimizer = begin(**PLAIN)
+    train(model, optimizer, range(3))
+    with optimizer.averaged():
+        with pytest.warns(UserWarning, match="inside averaged"):
+            state = optimizer.state_dict()
+        for call in (optimizer.step, lambda: optimizer.load_state_dict(state)):
+            with pytest.raises(RuntimeError, match="inside averaged"):
+                call()
+
+
+def test_only_runs_that_use_the_average_keep_one():
+    def kept(optimizer):
+        return [parameter for parameter, state in optimizer.state.items() if "average" in state]
+
+    (model, optimizer), (other, without) = begin(12, **PLAIN), begin(average=False, **PLAIN)
+    model[0].requires_grad_(False)
+    train(model, optimizer, range(3))
+    train(other, without, range(3))
+    assert not kept(optimizer) + kept(without)
+    with pytest.raises(ValueError, match="average=False"), without.averaged():
+        pass
+    with pytest.warns(UserWarning, match="begins only now"), optimizer.averaged():
+        pass
+    train(model, optimizer, range(9))
+    assert len(kept(optimizer)) == 4
+    cooled = everything(model)
+    with optimizer.averaged():
+        assert torch.equal(everything(model), cooled)
