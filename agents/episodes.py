@@ -2,7 +2,7 @@
 
 import pickle
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -44,7 +44,8 @@ class Player:
     def __init__(self, recipe: Recipe, device: str) -> None:
         self.recipe, size = recipe, recipe.cohort_size + recipe.yardsticks
         self._sources = {label: task_source(entry) for label, (entry, _) in recipe.mixture().items()}
-        keywords = recipe.env_keywords(device) | {"task": next(iter(self._sources.values()))}
+        keywords = recipe.env_keywords(device)
+        keywords["task"] = next(iter(self._sources.values()))
         self._population = PopulationVecEnv(size, cohort_size=size, **keywords)
         self._envs = CohortRanks(self._population, recipe.tail_weight, unranked=recipe.yardsticks, autoreset=False)
 
@@ -64,8 +65,8 @@ class Player:
         self._population.configure(task=self._sources[label], update_cost=float(rng.choice(recipe.update_costs)))
         envs.seed(int(rng.integers(TRAINING_SEEDS)))
         observations, infos = envs.reset(), envs.reset_infos
-        before, members, record = np.zeros(envs.num_envs), np.arange(envs.num_envs), []
-        done = np.zeros(1, dtype=bool)
+        before, members, done = np.zeros(envs.num_envs), np.arange(envs.num_envs), np.zeros(1, dtype=bool)
+        record: list[tuple[Any, ...]] = []
         while not done.any():
             losses, sound = np.array([info["loss"] for info in infos]), [not info["diverged"] for info in infos]
             sound = sound if any(sound) else [True] * len(sound)

@@ -9,10 +9,11 @@ import numpy as np
 from lhopt_env.agents import checkpoint
 from lhopt_env.agents.recipe import Launch, Recipe, TrainSettings, find_recipe, read_recipe
 from lhopt_env.agents.teacher import teach
+from lhopt_env.names import unknown
 from lhopt_env.policy.layers import Design
 from lhopt_env.policy.layout import Layout
 from lhopt_env.policy.network import Policy
-from lhopt_env.policy.own import FIXED, OWN, hand_in, load_references, merge_settings, names_of
+from lhopt_env.policy.own import FIXED, OWN, hand_in, load_references, merge_settings
 from lhopt_env.policy.settings import PolicySettings
 from lhopt_env.references import is_reference
 
@@ -37,6 +38,10 @@ def _as_lists(values: dict[str, Any]) -> dict[str, Any]:
     return values | {key: [] if values[key] is None else [values[key]] for key in listed}
 
 
+def _references(value: Any) -> list[str]:
+    return [entry for entry in (value if isinstance(value, list | tuple) else [value]) if is_reference(entry)]
+
+
 def _with_recipes(flags: dict[str, Any], within: tuple[Path, ...] = ()) -> dict[str, Any]:
     """The flags over the recipe that they name, which may name another in its turn."""
     if not flags.get("recipe"):
@@ -47,7 +52,8 @@ def _with_recipes(flags: dict[str, Any], within: tuple[Path, ...] = ()) -> dict[
     below = _with_recipes(read_recipe(path), (*within, path.resolve()))
     beaten = {key for pair in _ALTERNATIVES if any(flags.get(key) for key in pair) for key in pair}
     if flags.get("start_from"):
-        beaten |= set(FIXED) - {"rule", "memory"}
+        # The policy brings these, all but the user's own objects, which it needs again.
+        beaten |= {key for key in FIXED if not _references(below.get(key))} - {"rule", "memory"}
     return {key: value for key, value in below.items() if key not in beaten} | _as_lists(flags)
 
 
@@ -57,7 +63,7 @@ def _from_policy(given: dict[str, Any]) -> dict[str, Any]:
     if policy.design != Design() or (network.cell and not network.skips):
         raise ValueError(f"lhopt train goes on only from its own policies, and {given['start_from']} is not one.")
     inherited = (
-        policy.settings | {"layers": tuple(network.widths)} | ({"memory": network.hidden} if network.cell else {})
+        dict(policy.settings) | {"layers": tuple(network.widths)} | ({"memory": network.hidden} if network.cell else {})
     )
     # What a policy has learned under one rule is a good start under another.
     inherited |= {"rule": given["rule"]} if "rule" in given else {}
@@ -88,12 +94,11 @@ def _from_checkpoint(state: dict[str, Any], given: dict[str, Any], flags: dict[s
 
 def make_plan(flags: dict[str, Any]) -> Plan:
     typed = _with_recipes(flags)
-    references = {
-        key: list(filter(is_reference, np.ravel(names_of(typed[key])).tolist())) for key in typed.keys() & OWN
-    }
+    references = {key: _references(typed[key]) for key in typed.keys() & OWN}
     given, state = load_references(typed), None
     # A misspelt key is named before a missing one.
-    TrainSettings.check_keys(given)
+    for key in given.keys() - TrainSettings.model_fields.keys():
+        raise unknown("setting", key, TrainSettings.model_fields)
     launch = Launch.parse(**{key: value for key, value in given.items() if key in Launch.model_fields})
     if launch.resume:
         state = checkpoint.load(launch.out)

@@ -14,7 +14,7 @@ class Settings(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def check_keys(cls, values: Any) -> Any:
+    def _known_keys(cls, values: Any) -> Any:
         for key in values if isinstance(values, dict) else ():
             if key not in cls.model_fields:
                 raise unknown("setting", key, cls.model_fields)

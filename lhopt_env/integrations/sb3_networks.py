@@ -102,7 +102,7 @@ class TensorPolicy(ActorCriticPolicy):
         # As in SB3, the last layers start small, so that the first moves do not depend on the observation.
         for layer in (self.action_net, *list(self.mlp_extractor.shared or ())[-1:]):
             self.init_weights(layer, gain=0.01)
-        keywords = self.optimizer_kwargs | {"lr": lr_schedule(1)}
+        keywords: dict[str, Any] = self.optimizer_kwargs | {"lr": lr_schedule(1)}
         self.optimizer = self.optimizer_class(self.parameters(), **keywords)
 
     def actor_weights(self) -> dict[str, Tensor]:

@@ -34,7 +34,7 @@ class Design(Settings):
     output: Literal["mean", "likeliest", "clipped", "squashed"] = "mean"
     """The outputs are logits of discrete moves, whose mean or likeliest is taken. Or there is one for each action,
     which is brought within [-1, 1] by clipping or by tanh, and 1 is the largest move."""
-    reach: float | None = Field(REACH, gt=0)
+    reach: float | None = Field(default=REACH, gt=0)
 
     @property
     def discrete(self) -> bool:

@@ -55,7 +55,7 @@ class UsersAgent(Agent):
                 "A policy is an Agent, a function of the observation, a policy file or a shipped policy's name, "
                 f"not a {type(source).__name__}.{hint}"
             )
-        self.source = source.fork() if isinstance(source, Agent) else source
+        self.source: Any = source.fork() if isinstance(source, Agent) else source
         self.settings = dict(getattr(source, "settings", {}))
         merged = merge_settings(self.settings, given)
         self._run = {key: value for key, value in merged.items() if key in PolicySettings.model_fields}
