@@ -89,8 +89,6 @@ def measure(task: Task, rounds: int, with_sb3: bool, members: int, **options: An
     single = gym.make("lhopt_env:LHOpt-v0", **settings)
     neutral = single.get_wrapper_attr("neutral_action")
     variants: dict[str, dict[str, Any]] = {"population": {}, "not compiled": {"compile": False}}
-    if torch.device(device).type == "cuda":
-        variants["not ahead"] = {"run_ahead": False}
     populations = {
         name: episode(gym.make_vec("lhopt_env:LHOpt-v0", members, **settings, **more), np.tile(neutral, (members, 1)))
         for name, more in variants.items()

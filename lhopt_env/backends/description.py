@@ -4,13 +4,14 @@ A traced graph freezes all of that. So members may share a graph only if their d
 right only while the description does not change, and the description is the key under which the graph is cached.
 """
 
+import dis
 import io
 import sys
 import types
 import weakref
-from collections import deque
-from collections.abc import Iterator, Mapping
-from functools import cache
+from collections import OrderedDict, deque
+from collections.abc import Iterator
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,10 @@ Description = tuple[tuple[str, Any], ...]
 # A loss can reach a whole data set. Past these sizes a value is held, and not read unless it has to be compared.
 MOST_VALUES = 65_536
 MOST_ITEMS = 1024
-_ATOMS = {type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device, types.CodeType}
+_ATOMS = {bool, int, float, complex, str, bytes, range, torch.dtype, torch.device, types.CodeType}
+_CONTAINERS = {list, tuple, set, frozenset, deque, dict}
+# A module has a dozen of these, mostly empty.
+_REGISTRIES = {dict, OrderedDict, set}
 
 
 class _Held:
@@ -52,25 +56,27 @@ class _Held:
 def _is_library(module: str | None) -> bool:
     """The globals and class attributes of installed code are not followed. Its objects' attributes are."""
     file = getattr(sys.modules.get(module or ""), "__file__", None) or ""
-    standard = module != "builtins" and (module or "").partition(".")[0] in sys.stdlib_module_names
-    return standard or "site-packages" in file or "dist-packages" in file
+    known = module != "builtins" and (module or "").partition(".")[0] in {"lhopt_env", *sys.stdlib_module_names}
+    return known or "site-packages" in file or "dist-packages" in file
 
 
-def _names_in(code: types.CodeType) -> list[str]:
-    inner = (name for each in code.co_consts if isinstance(each, types.CodeType) for name in _names_in(each))
-    return [*code.co_names, *inner]
+@lru_cache(maxsize=4096)
+def _names_in(code: types.CodeType) -> tuple[tuple[str, str], ...]:
+    """The globals and the attributes that `code` names, each beside its instruction."""
+    inner = (pair for each in code.co_consts if isinstance(each, types.CodeType) for pair in _names_in(each))
+    return (*((each.opname, each.argval) for each in dis.get_instructions(code) if each.opcode in dis.hasname), *inner)
 
 
 def _read_by(function: types.FunctionType) -> dict[str, Any]:
     read = {"defaults": function.__defaults__, "keyword defaults": function.__kwdefaults__, **vars(function)}
     names = _names_in(function.__code__)
     if not _is_library(function.__globals__.get("__name__")):
-        read |= {name: function.__globals__.get(name) for name in names}
+        read |= {name: function.__globals__.get(name) for instruction, name in names if "GLOBAL" in instruction}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         read[name] = None if cell == types.CellType() else cell.cell_contents
     for module in [each for each in read.values() if isinstance(each, types.ModuleType)]:
         if not _is_library(module.__name__):
-            read |= {f"{module.__name__}.{name}": vars(module).get(name) for name in names}
+            read |= {f"{module.__name__}.{name}": vars(module).get(name) for _, name in names}
     return read
 
 
@@ -93,25 +99,24 @@ def _tensor(tensor: Tensor) -> Any:
 
 
 def _split(name: str, value: Any) -> tuple[Any, Any]:
-    """What identifies `value` itself, and the values inside it: a mapping by name, or else a sequence."""
+    """What identifies `value` itself, and the values inside it: a dict by name, or else a sequence."""
+    if type(value) in _CONTAINERS:
+        if len(value) <= MOST_ITEMS:
+            return type(value), value
+        items = (*value, *value.values()) if type(value) is dict else tuple(value)
+        return (len(value), items if set(map(type, items)) <= _ATOMS else _Held(value)), ()
     if isinstance(value, nn.Module):
+        parts = {key: each for key, each in vars(value).items() if type(each) not in _REGISTRIES or each}
         # Hooks are kept under keys that count up through the process.
-        parts = {
-            key: list(each.values()) if isinstance(each, dict) and key.startswith("_") and "hooks" in key else each
-            for key, each in vars(value).items()
-            if not isinstance(each, dict | set) or each
+        hooks = {
+            key: list(each.values()) for key, each in parts.items() if type(each) is OrderedDict and "hooks" in key
         }
-        return None, parts | {"class": type(value)}
+        return None, parts | hooks | {"class": type(value)}
     if isinstance(value, Tensor):
         return _tensor(value), vars(value)
     if isinstance(value, np.ndarray):
         small = value.size <= MOST_VALUES and not value.dtype.hasobject
         return (value.shape, value.dtype, value.tobytes() if small else _Held(value)), ()
-    if type(value) in (list, tuple, set, frozenset, deque, dict) or isinstance(value, types.MappingProxyType):
-        if len(value) <= MOST_ITEMS:
-            return type(value), value
-        items = (*value, *value.values()) if isinstance(value, Mapping) else tuple(value)
-        return (len(value), items if set(map(type, items)) <= _ATOMS else _Held(value)), ()
     if isinstance(value, types.FunctionType):
         return value.__code__, _read_by(value)
     if isinstance(value, types.MethodType):
@@ -138,48 +143,45 @@ def _split(name: str, value: Any) -> tuple[Any, Any]:
 
 def describe(root: Any) -> Description:
     """Follows attributes, containers, closures, and the globals that the user's functions name."""
-    registered = dict(_registered(root)) if isinstance(root, nn.Module) else {}
+    registered = list(_registered(root)) if isinstance(root, nn.Module) else []
     # Each object is kept beside its number, so that its id cannot be used again during the walk.
-    seen: dict[int, tuple[int, Any]] = {}
-    found: list[tuple[str, Any]] = []
+    seen = {id(tensor): (number, tensor) for number, (_, tensor) in enumerate(registered)}
+    found: list[tuple[str, Any]] = [(name, (t.shape, t.dtype, t.requires_grad)) for name, t in registered]
     waiting = [("", root)]
     while waiting:
         name, value = waiting.pop()
-        if type(value) in _ATOMS:
-            found.append((name, value if value == value else "nan"))
-        elif id(value) in seen:
+        if id(value) in seen:
             found.append((name, ("again", seen[id(value)][0])))
-        elif isinstance(value, Tensor) and value in registered:
-            found.append((name, (registered[value], value.shape, value.dtype, value.requires_grad)))
+            continue
+        if type(value) is not tuple:
+            seen[id(value)] = (len(seen), value)
+        own, parts = _split(name, value)
+        if type(parts) is not dict:
+            pairs = [(name, "None" if part is None else part) for part in parts]
+        elif all(type(key) is str for key in parts):
+            pairs = list(parts.items())
         else:
-            if type(value) is not tuple:
-                seen[id(value)] = (len(seen), value)
-            own, parts = _split(name, value)
-            found.append((name, own))
-            if isinstance(parts, Mapping):
-                for key, part in parts.items():
-                    if not _is_absent(part):
-                        waiting += [(key, part)] if isinstance(key, str) else [(name, part), (name, key)]
-            else:
-                kept = [(name, part) for part in parts if part is None or not _is_absent(part)]
-                found.append((name, len(parts)))
-                waiting += kept
+            pairs = [(name, part) for pair in parts.items() for part in pair]
+        found.append((name, own))
+        for pair in pairs:
+            part = pair[1]
+            if type(part) in _ATOMS:
+                found.append(pair)
+            # A result of the latest forward pass, such as an auxiliary loss, is made anew by the next one.
+            elif part is not None and not (type(part) is Tensor and part.grad_fn is not None):
+                found.append((pair[0], None))
+                waiting.append(pair)
     return tuple(found)
 
 
-def _is_absent(value: Any) -> bool:
-    """A result of the latest forward pass, such as an auxiliary loss, is made anew by the next one."""
-    return value is None or (isinstance(value, Tensor) and value.grad_fn is not None)
-
-
-def _registered(model: nn.Module) -> Iterator[tuple[Tensor, str]]:
+def _registered(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
             raise CannotStack(f"{name!r} is not a plain, dense tensor")
         # torch has no public way to list a tensor's hooks.
         if tensor._backward_hooks or tensor._post_accumulate_grad_hooks:
             raise CannotStack(f"its parameter {name!r} has a gradient hook")
-        yield tensor, name
+        yield name, tensor
 
 
 def difference(first: Description, second: Description) -> str:

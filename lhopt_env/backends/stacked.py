@@ -8,6 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from typing import Any, Self
 
 import numpy as np
@@ -124,7 +125,8 @@ class Stacked(Backend):
         # Small tensors cost more in calls than in arithmetic, so all vectors are one unless a scope parts them.
         join_vectors = not settings.module_scopes
         self._pass = Pass(task, self._build(seeds[0]), device, join_vectors)
-        self._graphs = cache.get((self._description, task.autocast, join_vectors, shared, self.members, type(self)))
+        variant = (task.autocast, task.validation is None, join_vectors, shared, self.members, type(self))
+        self._graphs = cache.get((self._description, *variant))
         if self._graphs.refusal:
             raise CannotStack(self._graphs.refusal)
         self._feed = make_feed(task.train, 1 if shared else self.members, device)
@@ -132,8 +134,8 @@ class Stacked(Backend):
         batches = self._probe_batches()
 
         keep_heap()
-        models = [self._template, *(() if shared else map(self._build_alike, seeds[1:]))]
-        rows = [self._pass.tensors(model) for model in models] * (self.members // len(models))
+        others = () if shared else map(self._build_alike, seeds[1:])
+        rows = [*map(self._pass.tensors, chain([self._template], others))] * (self.members if shared else 1)
         self._weights, self._buffers = (
             [*map(torch.stack, zip(*part, strict=True))] for part in zip(*rows, strict=True)
         )
@@ -147,7 +149,7 @@ class Stacked(Backend):
         self.params += [dataclasses.replace(param, weight=self._buffer(param.names[0])) for param in frozen]
         self._buffers_after: Sequence[Tensor] = ()
         self._faults: dict[int, np.random.Generator] = {}
-        for member in range(len(models)):
+        for member in range(1 if shared else self.members):
             self._start_batches(member)
 
     def __deepcopy__(self, memo: Memo) -> Self:
@@ -259,14 +261,17 @@ class Stacked(Backend):
 
     def open_window(self, optimizer: InnerOptimizer) -> None:
         if not self._graphs.refusal and self._outside_changed():
-            self._graphs = Graphs(refusal="a value that its Python code reads has changed")
-            name, reason = self._task.name, self._graphs.refusal
-            warnings.warn(
-                f"The model of {name!r} cannot be stacked for the rest of this episode: {reason}.", stacklevel=2
-            )
+            # The cached graphs are still right for the earlier value.
+            self._graphs = Graphs()
+            self._give_up("a value that its Python code reads has changed")
         dropouts = optimizer.hyper.dropouts
         for path, rates in zip(dropouts.modules, dropouts.rates(optimizer.hyper.state.log_multipliers).T, strict=True):
             self._buffer(f"{path}.rate").copy_(torch.from_numpy(rates).float())
+
+    def _give_up(self, reason: str) -> None:
+        """For the rest of this episode, the task's own code runs for each member of the stack."""
+        self._graphs.refusal = reason
+        warnings.warn(f"The model of {self._task.name!r} cannot be stacked any longer: {reason}.", stacklevel=2)
 
     @property
     def diagnosis(self) -> str:
@@ -284,9 +289,16 @@ class Stacked(Backend):
         # A batch that holds objects does not even equal itself.
         if key not in graphs and len(graphs) < MOST_SHAPES and signature(batch) == key[1]:
             graphs[key] = None
+            own = _own_batch(batch, 0) if stacked else batch
+            try:
+                # Another kind of batch may take another branch.
+                if function == self._pass.train_step:
+                    list(run_plainly(self._task, self._pass, self._build(self._seeds[0]), [own], None))
+            except CannotStack as reason:
+                self._give_up(str(reason))
+                return None
             with suppress(CannotStack), Randomness(0, Purpose.MODEL, self._device):
-                graph = trace(function, *self._row(0), _own_batch(batch, 0) if stacked else batch)
-                graphs[key] = self._checked_stack(graph, batch, stacked)
+                graphs[key] = self._checked_stack(trace(function, *self._row(0), own), batch, stacked)
         return graphs.get(key)
 
     def _call(self, function: Any, batch: Any, stacked: bool) -> list[Tensor]:

@@ -5,6 +5,7 @@ import gymnasium
 _V1_FAMILIES = (
     *("classification", "regression", "autoencoder", "convolution", "recurrent", "transformer", "quadratic"),
     *("fine-tuning", "images", "residual", "code", "repetition", "adaptation"),
+    *("field", "factors", "bag", "linear", "unscaled", "few-labels", "augmented", "short"),
 )
 # The settings of the default shipped policy, as it was when this version was made.
 V1 = {

@@ -39,7 +39,7 @@ class RowKernel:
     """
 
     def __init__(self, function: Callable[..., Any], wide: Sequence[bool], tools: Toolchain) -> None:
-        graph = trace(function, [torch.ones(2, 3 if each else 1) for each in wide]).graph
+        graph = trace(function, [torch.ones(2, 3 if each else 1, dtype=torch.float32) for each in wide]).graph
         inputs = list(graph.find_nodes(op="placeholder"))
         terms: dict[fx.Node, Formula] = {
             node: Formula(f"read_floats(p{i} + at, count)" if wide[i] else f"column{i}")

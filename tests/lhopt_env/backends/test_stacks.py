@@ -79,6 +79,17 @@ def test_a_pass_that_compiles_wrongly_is_left_to_torch(monkeypatch, caplog):
     assert "differ from torch's" in caplog.text
 
 
+def test_a_built_in_task_is_compiled_under_a_float64_default(caplog):
+    torch.set_default_dtype(torch.float64)
+    try:
+        with caplog.at_level(logging.INFO, "lhopt_env"):
+            found = play("diabetes-mlp", steps=12, rule="muon")
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert "not compiled" not in caplog.text
+    np.testing.assert_allclose(found, play("diabetes-mlp", steps=12, rule="muon"), atol=1e-4)
+
+
 def test_a_label_out_of_range_raises_torchs_own_error():
     good, bad = ([torch.ones(2, 5), torch.tensor([0, label])] for label in (1, 3))
     task = dataclasses.replace(labelled(lambda: nn.Linear(5, 3), 5), train=[good, good, bad], validation=None)

@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader, default_collate
 
 from lhopt_env import Family, Task
 from lhopt_env.backends import stacked, tracing, vmap
+from lhopt_env.backends.description import describe
 
 X = torch.randn(24, 4, generator=torch.Generator().manual_seed(0))
 ROWS = list(zip(X, X.sin().sum(1, keepdim=True), strict=True))
@@ -199,6 +200,25 @@ def test_a_number_that_changes_late_is_read():
     task = dataclasses.replace(task_of(loss=lambda m, b: error(m, b) * b[2]), train=Weighted())
     found = final_losses(gym.make_vec("LHOpt-v0", 2, task=task, decisions=1, lr=0.1, shared=True), seed=0)
     np.testing.assert_allclose(found, single_losses(task, [0, 0]), rtol=1e-4)
+
+
+def test_a_late_batch_that_leaves_a_parameter_out_is_reported():
+    task = task_of(loss=lambda m, b: error(m, b) if b[2] == 1 else m.a(b[0]).square().mean())
+    task = dataclasses.replace(task, train=Weighted())
+    envs = gym.make_vec("LHOpt-v0", 2, task=task, decisions=1, lr=0.1)
+    with pytest.warns(UserWarning, match="any longer: some parameters get no gradient"):
+        final_losses(envs, seed=0)
+    np.testing.assert_array_equal(final_losses(envs, seed=0), single_losses(task, [0, 1]))
+
+
+def test_a_global_that_shares_its_name_with_an_attribute_is_not_read():
+    script = {"mean": 0}
+    exec("def loss(model, x): return model(x).mean() * scale", script)
+    before = describe(script["loss"])
+    script["mean"] = 1
+    assert describe(script["loss"]) == before
+    script["scale"] = 2
+    assert describe(script["loss"]) != before
 
 
 def test_a_value_that_the_user_changes_is_read():

@@ -118,6 +118,7 @@ def test_version_one_is_the_environment_of_the_released_default_policy(task, pla
     ours, theirs = gym.make("LHOpt-v1", task=task), policy.make_env(task=task)
     assert ours.unwrapped.observation_names == theirs.unwrapped.observation_names
     assert np.array_equal(play(ours)[0], play(theirs)[0])
-    assert set(gym.spec("LHOpt-v1").kwargs["task"]) == set(ALL_FAMILIES)
+    families = set(gym.spec("LHOpt-v1").kwargs["task"])
+    assert len(families & ALL_FAMILIES.keys()) == len(families) == 21
     modes = [gym.make_vec(f"LHOpt-v{version}", 2, task=task).metadata["autoreset_mode"] for version in (1, 0)]
     assert modes == [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP]
