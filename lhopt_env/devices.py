@@ -1,6 +1,6 @@
 """What differs between the CPU and an accelerator."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -33,16 +33,21 @@ def upload_as(values: np.ndarray, like: Tensor) -> Tensor:
     return upload(values.astype(_NUMPY[like.dtype]), like.device)
 
 
+def by_device(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
+    """A model may be spread over several devices, and one operation takes the tensors of only one."""
+    groups: dict[torch.device, list[Tensor]] = {}
+    for tensor in tensors:
+        groups.setdefault(tensor.device, []).append(tensor)
+    return list(groups.values())
+
+
 def read(tensors: Sequence[Tensor]) -> list[np.ndarray]:
     """Each tensor's values, flat, on the host. They go in one transfer, so that a device is waited for once."""
-    if len(tensors) < 2:
-        return [_wide(tensor).cpu().numpy().ravel() for tensor in tensors]
-    device, flat = tensors[0].device, [_wide(tensor).reshape(-1) for tensor in tensors]
-    packed = torch.cat([tensor.to(device).view(torch.int32) for tensor in flat]).cpu().numpy()
-    arrays, first = [], 0
-    for tensor in flat:
-        arrays.append(packed[first : (first := first + tensor.nbytes // 4)].view(_NUMPY[tensor.dtype]))
-    return arrays
+    tensors = [_wide(tensor) for tensor in tensors]
+    if away := [tensor for tensor in tensors if not tensor.is_cpu]:
+        words = [tensor.contiguous().view(-1).view(torch.int32).to(away[0].device) for tensor in away]
+        parts = iter(np.split(torch.cat(words).cpu().numpy(), np.cumsum([len(each) for each in words])))
+    return [tensor.numpy().ravel() if tensor.is_cpu else next(parts).view(_NUMPY[tensor.dtype]) for tensor in tensors]
 
 
 def _wide(tensor: Tensor) -> Tensor:
@@ -67,7 +72,10 @@ def exact_products() -> Iterator[None]:
         yield
     finally:
         for backend, old in rounding:
-            backend.fp32_precision = old
+            # torch reports an inherited precision as the backend's own. Setting that would stop it from inheriting.
+            backend.fp32_precision = "none"
+            if backend.fp32_precision != old:
+                backend.fp32_precision = old
 
 
 def synchronize(device: torch.device | str) -> None:

@@ -1,6 +1,7 @@
 """The processes of one training run, and the few collectives that keep them in step."""
 
 from collections.abc import Iterable
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -13,31 +14,42 @@ class Ranks:
     """Every method is a collective: all ranks must call it, and all get the same result."""
 
     def __init__(self, group: Any, device: torch.device) -> None:
-        self._group, self._device = group, device
-        self.size = dist.get_world_size(group)
+        self._group, self.device = group, device
+        self.size, self.rank = dist.get_world_size(group), dist.get_rank(group)
+        # The host's numbers stay there if the back end allows. That waits for no device, and needs no float64 on one.
+        self._carrier = torch.device("cpu") if "cpu:" in dist.get_backend_config(group) else device
+
+    def add(self, tensor: Tensor) -> Tensor:
+        """Replaces it by its sum over the ranks."""
+        dist.all_reduce(tensor, group=self._group)
+        return tensor
 
     def sum(self, values: np.ndarray) -> np.ndarray:
-        total = torch.tensor(values, dtype=torch.float64, device=self._device).contiguous()
-        dist.all_reduce(total, group=self._group)
-        return total.cpu().numpy()
+        return self.add(torch.tensor(values, dtype=torch.float64, device=self._carrier).contiguous()).cpu().numpy()
 
     def first(self, values: np.ndarray) -> np.ndarray:
         """The first rank's values."""
-        shared = torch.tensor(values, dtype=torch.float64, device=self._device)
+        shared = torch.tensor(values, dtype=torch.float64, device=self._carrier)
         dist.broadcast(shared, group=self._group, group_src=0)
         return shared.cpu().numpy()
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's value. It is pickled, so this is for rare events."""
+        """Every rank's value. It is pickled, so this is for rare events and small values."""
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, group=self._group)
+        # NCCL sends objects through the current device, which need not be this rank's.
+        with torch.accelerator.device_index(self._carrier.index):
+            dist.all_gather_object(values, value, group=self._group)
         return values
 
     def average(self, tensors: Iterable[Tensor | None]) -> None:
         """Replaces each tensor by its mean over the ranks."""
         # Dividing first keeps a sum of large values finite.
-        pairs = [(tensor, tensor.div_(self.size).contiguous()) for tensor in tensors if tensor is not None]
+        shares = [tensor.div_(self.size) for tensor in tensors if tensor is not None]
+        pairs = [(tensor, tensor.contiguous()) for tensor in shares if not tensor.is_sparse]
         transfers = [dist.all_reduce(dense, group=self._group, async_op=True) for _, dense in pairs]
         for transfer, (tensor, dense) in zip(transfers, pairs, strict=True):
             transfer.wait()
             tensor.copy_(dense)
+        # NCCL does not reduce sparse tensors.
+        for tensor in (tensor for tensor in shares if tensor.is_sparse):
+            tensor.copy_(reduce(torch.add, self.gather(tensor.cpu())).coalesce().to(tensor.device))

@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from lhopt_env.devices import read
 from lhopt_env.observers.shards import Shards
 from lhopt_env.observers.state import State, entry
 from lhopt_env.observers.statistics import ratio
@@ -54,8 +54,9 @@ class Sampler:
             described += [(index, size, scale) for index in indices]
         if rows:
             order, sizes, scales = map(np.array, zip(*described, strict=True))
-            measured = torch.cat(rows).cpu().double().numpy().reshape(len(order), self._members, -1)
-            found = arrange(measured.transpose(1, 0, 2) * scales[:, None], sizes, self._needs)
+            measured = np.concatenate(read(rows)).reshape(len(order), self._members, -1)
+            found = arrange(measured.transpose(1, 0, 2), sizes, self._needs)
+            found[..., SIZE + 1 :] *= scales[:, None]
             if self._shards is not None:
                 found[0, :, SIZE + 1 :] = self._shards.add_up(found[0, :, SIZE + 1 :], order.tolist())
             sums[:, order] = found

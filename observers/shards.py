@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ class Shard:
 
     def __init__(self, parameter: Any) -> None:
         self.mesh, self._placements = parameter.device_mesh, parameter.placements
-        self._shape, self._stride = parameter.shape, parameter.stride()
+        self._shape, self._stride, self.dtype = parameter.shape, parameter.stride(), parameter.dtype
         self.pieces = math.prod(self.mesh.size(d) for d, how in enumerate(self._placements) if not how.is_replicate())
 
     @torch.no_grad()
@@ -50,6 +51,7 @@ class Shards:
 
     def __init__(self, shards: Sequence[Shard | None], ranks: Ranks) -> None:
         self.ranks = ranks
+        self.dtype = reduce(torch.promote_types, (shard.dtype for shard in shards if shard), torch.float32)
         self.shares = np.array([(shard.pieces if shard else 1) / ranks.size for shard in shards])
 
     def add_up(self, values: np.ndarray, indices: Sequence[int]) -> np.ndarray:

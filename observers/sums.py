@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lhopt_env.devices import upload
+
 
 class Sums(NamedTuple):
     """Each is `[members, scopes]`, added over the sampled steps. Two letters name a dot product."""
@@ -53,9 +55,15 @@ def dot_products(*five: Tensor) -> Tensor:
         return torch.stack([torch.linalg.vecdot(five[a], five[b]) for a, b in _PAIRS], dim=1)
     if g.shape[1] <= _SMALL:
         together = torch.cat(five)
-        return torch.mm(together, together.t()).take(_IN_GRAM if g.is_cpu else _IN_GRAM.to(g.device))
+        return torch.mm(together, together.t()).take(upload(_IN_GRAM, g.device))
     # torch.dot needs no temporary of the tensor's size.
     return torch.stack([torch.dot(five[a][0], five[b][0]) for a, b in _PAIRS])[None]
+
+
+def _sixth_norms(g: Tensor) -> Tensor:
+    """`[rows, 1]`. Sixth powers leave the range of float32, and not every device has float64."""
+    unit = g.abs().amax(1, keepdim=True).clamp_(min=torch.finfo(g.dtype).tiny) if g.numel() else 1
+    return torch.linalg.vector_norm(g / unit, 6, dim=1, keepdim=True) * unit
 
 
 def with_optional(
@@ -63,11 +71,11 @@ def with_optional(
 ) -> Tensor:
     """Adds to `dot_products` the sums that are only taken on request."""
     optional = {
-        "u_abs": lambda: u.abs(),
-        "varying": lambda: (g - p).square() > 2 * variance_threshold,
-        "g_sixth": lambda: g.double().square().pow_(3),
+        "u_abs": lambda: u.abs().sum(1, keepdim=True),
+        "varying": lambda: ((g - p).square() > 2 * variance_threshold).sum(1, keepdim=True),
+        "g_sixth": lambda: _sixth_norms(g),
     }
-    extra = [optional[name]().sum(1, keepdim=True).double() for name in _OPTIONAL if name in needs]
+    extra = [optional[name]().to(row.dtype) for name in _OPTIONAL if name in needs]
     return torch.cat([row, *extra], dim=1) if extra else row
 
 
@@ -77,6 +85,7 @@ def arrange(measured: np.ndarray, sizes: Sequence[int] | np.ndarray, needs: Coll
     sums[..., 0] = sizes
     sums[..., [*range(1, 10), *(Sums._fields.index(name) for name in _OPTIONAL if name in needs)]] = measured
     sums[..., Sums._fields.index("g_second")] = measured[..., 0]
+    sums[..., Sums._fields.index("g_sixth")] **= 6
     return sums
 
 

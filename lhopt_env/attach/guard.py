@@ -70,11 +70,13 @@ class Guard:
             self._search.remove()
         self._steps += 1
         gradients = [_values(parameter.grad) for parameter in parameters]
-        invalid = overflow = False
+        scaling = []
         if getattr(optimizer, "found_inf", None) is not None:
-            invalid, overflow = self._scaler.unscale(optimizer, gradients)
+            scaling = self._scaler.unscale(optimizer, gradients)
             optimizer.grad_scale = optimizer.found_inf = None
-        invalid = invalid or not np.isfinite(gradient_norms(gradients)[0][0])
+        norms, found = gradient_norms(gradients, also=scaling)
+        invalid, overflow = self._scaler.judge(*found) if found else (False, False)
+        invalid = invalid or not np.isfinite(norms[0])
         ranks = self._group.ranks if self._group else None
         if self._group and (not self._group.wrappers or self._group.unsynchronised):
             invalid = bool(self._group.ranks.sum(np.array([invalid]))[0])

@@ -223,9 +223,10 @@ class LHOpt(torch.optim.Optimizer):
         if self._ascending:
             _negate(gradients, self._ascending)
         ranks, scaled = group.ranks if group else None, "found_inf" in vars(self)
-        invalid, overflow = self._scaler.unscale(self, gradients) if scaled else (False, False)
+        scaling = self._scaler.unscale(self, gradients) if scaled else []
         agreed = reconcile(core, gradients, group, scaled) if group is not None and group.wrappers else None
-        norms, value = self._read(gradients, loss)
+        norms, value, found = self._read(gradients, loss, scaling)
+        invalid, overflow = self._scaler.judge(*found) if scaled else (False, False)
         # With no gradient at all the loop has left a batch out. That uses up the step, and is no fault.
         idle, skip = all(gradient is None for gradient in gradients), None
         norms = _INVALID if invalid or idle else norms if agreed is None else agreed
@@ -246,14 +247,14 @@ class LHOpt(torch.optim.Optimizer):
         if skip is not None:
             self._guard.announce(skip)
 
-    def _read(self, gradients: list[Tensor | None], loss: Any) -> tuple[np.ndarray, float | None]:
-        """The gradient's norm and the loss. They and the examples' fingerprints are the step's one read by the host."""
+    def _read(self, gradients: list[Tensor | None], loss: Any, more: list[Tensor]) -> tuple[Any, float | None, Any]:
+        """The gradient's norm, the loss and `more`. With the examples' fingerprints they are the step's one read."""
         repeats, on_device = repeats_of(self._core), isinstance(loss, Tensor)
         also = ([_local(loss)] if on_device else []) + ([self._inputs.take()] if self._inputs is not None else [])
-        norms, found = self._core.norms(gradients, also)
+        norms, found = self._core.norms(gradients, more + also)
         if self._inputs is not None and repeats is not None:
             repeats.see(_ONLY, found[-1], self._group.ranks if self._group else None)
-        return norms, None if loss is None else float(found[0][0] if on_device else loss)
+        return norms, None if loss is None else float(found[len(more)][0] if on_device else loss), found[: len(more)]
 
     def _check_loop(self) -> None:
         if written := self._display.overwritten(self.param_groups):

@@ -32,16 +32,17 @@ def reconcile(
                 "step() only after a synchronised backward pass, or use bfloat16."
             )
         return None
-    *present, invalid = ranks.sum(np.array([*(gradient is not None for gradient in gradients), not np.isfinite(norm)]))
-    if invalid:
+    dense = [gradient is not None and not gradient.is_sparse for gradient in gradients]
+    found = ranks.sum(np.array([*(gradient is not None for gradient in gradients), *dense, not np.isfinite(norm)]))
+    if found[-1]:
         return np.array([math.nan])
-    for index, param in enumerate(core.params):
-        if (gradient := gradients[index]) is not None:
+    for index, (param, present, any_dense) in enumerate(zip(core.params, *found[:-1].reshape(2, -1), strict=True)):
+        if (gradient := gradients[index]) is None and present:
+            precise = torch.promote_types(param.weight.dtype, torch.float)
+            gradient = torch.zeros_like(param.weight, dtype=precise)
+            gradients[index] = gradient if any_dense else gradient.to_sparse(1)
+        elif gradient is not None and any_dense:
             gradients[index] = gradient.to_dense()
-        elif present[index]:
-            gradients[index] = torch.zeros_like(
-                param.weight, dtype=torch.promote_types(param.weight.dtype, torch.float)
-            )
     if core.reads_next_gradient():
         ranks.average(gradients)
         return None

@@ -1,7 +1,7 @@
 """Parameters of one shape and rule, stacked so that the number of tensor operations does not grow with the depth."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -130,14 +130,22 @@ class Bucket:
         return self.rule.last_direction({n: self.sketch(self.state[n]) for n in self.rule.buffers}, self.context)
 
 
-def group(params: Sequence[Param], rules: Sequence[Rule], chosen: Sequence[int], members: int) -> list[list[int]]:
-    """The `chosen` indices, in lists that can share a bucket."""
-    groups: dict[object, list[list[int]]] = {}
-    for index in chosen:
-        param, weight = params[index], params[index].weight
-        alone = members > 1 or param.sparse or param.shard is not None
-        lists = groups.setdefault(index if alone else (rules[index], weight.shape, weight.dtype, weight.device), [[]])
-        if lists[-1] and (len(lists[-1]) + 1) * param.size > MOST_WEIGHTS:
+def in_stacks(params: Sequence[Param], kinds: Mapping[int, Hashable]) -> list[list[int]]:
+    """The indices of `kinds`, in lists of one kind that are small enough to stack."""
+    groups: dict[Hashable, list[list[int]]] = {}
+    for index, kind in kinds.items():
+        lists = groups.setdefault(kind, [[]])
+        if lists[-1] and (len(lists[-1]) + 1) * params[index].size > MOST_WEIGHTS:
             lists.append([])
         lists[-1].append(index)
     return [indices for lists in groups.values() for indices in lists]
+
+
+def group(params: Sequence[Param], rules: Sequence[Rule], chosen: Sequence[int], members: int) -> list[list[int]]:
+    """The `chosen` indices, in lists that can share a bucket."""
+    kinds: dict[int, Hashable] = {}
+    for index in chosen:
+        param, weight = params[index], params[index].weight
+        alone = members > 1 or param.sparse or param.shard is not None
+        kinds[index] = index if alone else (rules[index], weight.shape, weight.dtype, weight.device)
+    return in_stacks(params, kinds)

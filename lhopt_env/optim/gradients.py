@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lhopt_env.devices import read, upload
+from lhopt_env.devices import by_device, read, upload
 from lhopt_env.observers.ranks import Ranks
 from lhopt_env.observers.shards import Shards
 from lhopt_env.observers.state import State, entry
@@ -39,8 +39,8 @@ def gradient_norms(
     if not present:
         return np.zeros(members), read(also)
     if members == 1:
-        parts, *others = read([torch.stack(torch._foreach_norm(present)), *also])
-        norms = np.array([math.hypot(*parts.tolist())])
+        found = read([*also, *(torch.stack(torch._foreach_norm(each)) for each in by_device(present))])
+        others, norms = found[: len(also)], np.array([math.hypot(*np.concatenate(found[len(also) :]).tolist())])
         if 1e-15 <= norms[0] < math.inf:
             return norms, others
     else:
@@ -48,12 +48,11 @@ def gradient_norms(
         norms = np.sqrt(np.square(parts, dtype=float).reshape(-1, members).sum(0))
     # Squares of finite values overflow above 1e19 and vanish below 1e-19, unless the values are scaled first.
     if len(doubtful := np.flatnonzero(~(norms < np.inf) | (norms < 1e-15))):
-        index = upload(doubtful, present[0].device)
-        rows = [g.reshape(members, -1).index_select(0, index) for g in present if g.numel()]
+        rows = [g.reshape(members, -1).index_select(0, upload(doubtful, g.device)) for g in present if g.numel()]
         largest = [g.abs().amax(1).clamp_(min=torch.finfo(g.dtype).tiny) for g in rows]
-        found = [_row_norms(g / unit[:, None]) for g, unit in zip(rows, largest, strict=True)]
+        relative = [_row_norms(g / unit[:, None]) for g, unit in zip(rows, largest, strict=True)]
         if rows:
-            units, scaled = torch.stack([*largest, *found]).cpu().double().numpy().reshape(2, len(rows), -1)
+            units, scaled = np.array(read([*largest, *relative]), dtype=float).reshape(2, len(rows), -1)
             norms[doubtful] = np.hypot.reduce(units * scaled, axis=0)
     return norms, others
 
@@ -61,11 +60,16 @@ def gradient_norms(
 def sharded_norms(
     gradients: Gradients, shards: Shards, also: Sequence[Tensor] = ()
 ) -> tuple[np.ndarray, list[np.ndarray]]:
-    """`gradient_norms` over all ranks."""
-    squares = np.zeros(1)
-    for share in np.unique(shards.shares):
-        squares += share * gradient_norms(list(compress(gradients, shards.shares == share)))[0] ** 2
-    return np.sqrt(shards.ranks.sum(squares)), read(also)
+    """`gradient_norms` over all ranks. The squares are added up on the device, so that it is still waited for once."""
+    parts = {share: list(compress(gradients, shards.shares == share)) for share in np.unique(shards.shares).tolist()}
+    square = torch.zeros((), dtype=shards.dtype, device=shards.ranks.device)
+    for share, part in parts.items():
+        if present := [g for g in part if g is not None]:
+            square += torch.stack(torch._foreach_norm(present)).square().sum().to(square) * share
+    total, *others = read([shards.ranks.add(square), *also])
+    if not 1e-30 <= total[0] < math.inf:
+        total = shards.ranks.sum(np.sum([share * gradient_norms(part)[0] ** 2 for share, part in parts.items()], 0))
+    return np.sqrt(total, dtype=float), others
 
 
 def zero_rows(tensors: Gradients, rows: np.ndarray) -> None:
@@ -199,7 +203,7 @@ class Clipper:
                 mean = gradient.reshape(len(scale), gradient.numel() // len(scale)) * factor
                 over.append((mean.abs() > limit).any(1))
                 results[index] = mean.clamp_(-limit, limit).reshape(gradient.shape)
-        clipped = torch.stack(over).any(0).cpu().numpy()
+        clipped = np.any(read(over), axis=0)
         return results, clipped if self._shards is None else self._shards.ranks.sum(clipped) > 0
 
     def next_window(self, rows: np.ndarray) -> None:

@@ -1,10 +1,12 @@
 """The link between a model's parameters and the real, local, full-precision tensors that are optimised."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from lhopt_env.optim.buckets import in_stacks
 from lhopt_env.optim.params import Param, own_values, real_gradient
 
 HALVES = (torch.bfloat16, torch.float16)
@@ -13,36 +15,67 @@ HALVES = (torch.bfloat16, torch.float16)
 class MasterWeights:
     """Call `gradients` before a step and `write` after it.
 
-    A 16-bit parameter is optimised in a float32 copy, since most updates are smaller than its rounding.
+    A 16-bit parameter is optimised in a float32 copy, since most updates are smaller than its rounding. The copies of
+    one shape are stacked, so that the number of tensor operations does not grow with the depth.
     """
 
     def __init__(self, parameters: Sequence[Tensor], params: Sequence[Param]) -> None:
-        self._parameters = parameters
-        self._indirect: list[tuple[int, Param]] = []
-        self._copied: list[tuple[Tensor, Tensor]] = []
+        self._parameters, self._params = parameters, params
+        self._indirect: list[int] = []
+        self._stored: dict[int, Tensor] = {}
+        """The 16-bit weights of this step."""
+        self._kinds: dict[int, Any] = {}
+        self._stacks: list[tuple[list[int], Tensor]] = []
         for index, (parameter, param) in enumerate(zip(parameters, params, strict=True)):
             param.weight = own_values(parameter, param.shard)
             if param.weight is not parameter or parameter.dtype in HALVES:
-                self._indirect.append((index, param))
+                self._indirect.append(index)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy stacks them again, since a pickle does not keep views.
+        return vars(self) | {"_kinds": {}, "_stacks": []}
 
     def gradients(self) -> list[Tensor | None]:
         gradients = [real_gradient(parameter) for parameter in self._parameters]
-        for index, param in self._indirect:
-            gradient = gradients[index]
+        for index in self._indirect:
+            param, gradient = self._params[index], gradients[index]
             # Anew at each step, since moving or copying a model leaves a view behind.
-            param.weight = stored = own_values(self._parameters[index], param.shard).detach()
+            param.weight = own_values(self._parameters[index], param.shard)
             if gradient is not None and param.shard is not None:
-                gradients[index] = gradient = param.shard.own(gradient)
-            if stored.dtype in HALVES and (gradient is not None or "master" in param.state):
-                master = param.state["master"] if "master" in param.state else stored.float()
-                # A weight that the user has loaded or clamped since the last step is taken as it is.
-                torch.where(master.to(stored.dtype) == stored, master, stored, out=master)
-                param.weight = param.state["master"] = master
-                gradients[index] = None if gradient is None else gradient.float()
-                self._copied.append((stored, master))
+                gradients[index] = param.shard.own(gradient)
+            if param.weight.dtype in HALVES and (gradient is not None or "master" in param.state):
+                self._stored[index] = param.weight
+        if self._stored:
+            self._widen(gradients)
         return gradients
 
+    @torch.no_grad()
+    def _widen(self, gradients: list[Any]) -> None:
+        kinds = {index: (stored.shape, stored.dtype, stored.device) for index, stored in self._stored.items()}
+        if kinds != self._kinds:
+            self._kinds = kinds
+            self._stacks = [(indices, self._stack(indices)) for indices in in_stacks(self._params, kinds)]
+        for indices, masters in self._stacks:
+            stored = torch.stack([self._stored[index] for index in indices])
+            # A weight that the user has loaded or clamped since the last step is taken as it is.
+            torch.where(masters.to(stored.dtype) == stored, masters, stored, out=masters)
+            if dense := [index for index in indices if gradients[index] is not None and not gradients[index].is_sparse]:
+                for index, wide in zip(dense, torch.stack([gradients[i] for i in dense]).float().unbind(), strict=True):
+                    gradients[index] = wide
+            for index in indices:
+                self._params[index].weight = self._params[index].state["master"]
+                if gradients[index] is not None and gradients[index].is_sparse:
+                    gradients[index] = gradients[index].float()
+
+    def _stack(self, indices: list[int]) -> Tensor:
+        params = [self._params[index] for index in indices]
+        masters = torch.stack([p.state.get("master", p.weight).to(p.weight.device, torch.float32) for p in params])
+        for param, master in zip(params, masters, strict=True):
+            param.state["master"] = master
+        return masters
+
     def write(self) -> None:
-        while self._copied:
-            stored, master = self._copied.pop()
-            stored.copy_(master)
+        if self._stored:
+            stored, self._stored = self._stored, {}
+            with torch.no_grad():
+                torch._foreach_copy_(list(stored.values()), [self._params[index].weight for index in stored])

@@ -4,8 +4,9 @@ import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
+from lhopt_env.devices import read
 from lhopt_env.observers.ranks import Ranks
 from lhopt_env.optim.invalid.buffers import BufferKeeper
 from lhopt_env.optim.invalid.counts import InvalidSteps
@@ -81,8 +82,7 @@ class StepGuard:
     ) -> Skip:
         """For the invalid step that `counts` has just checked. All `ranks` must call, and get one answer."""
         self.buffers.restore()
-        bad = {index for index, gradient in enumerate(gradients) if gradient is not None and not finite(gradient)}
-        cause = None
+        bad, cause = _not_finite(gradients), None
         if self.debugger is not None:
             cause = self.debugger.cause(loss)
             self.debugger.next_step(valid=False)
@@ -124,7 +124,7 @@ class StepGuard:
             self.debugger.remove()
 
 
-def finite(tensor: Tensor) -> bool:
-    # A sum is the cheaper test, but finite values can overflow it.
-    tensor = tensor.values() if tensor.is_sparse else tensor
-    return bool(tensor.sum().isfinite() or tensor.isfinite().all())
+def _not_finite(gradients: Gradients) -> set[int]:
+    present = {index: g.values() if g.is_sparse else g for index, g in enumerate(gradients) if g is not None}
+    found = read([values.isfinite().all() for values in present.values()])
+    return {index for index, finite in zip(present, found, strict=True) if not finite[0]}

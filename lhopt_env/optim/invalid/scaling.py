@@ -6,8 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from lhopt_env.devices import by_device
 
 # After `unscale_` a GradScaler keeps its scale to itself. This many halvings bring any sensible start down to 1.
 MOST_UNSEEN_HALVINGS = 64
@@ -16,10 +19,8 @@ FIRST_SCALE = 2.0**16
 GROWTH_INTERVAL = 2000
 
 
-def _unscale(gradients: Sequence[Tensor | None], scale: float) -> None:
-    present = [g.values() if g.is_sparse else g for g in gradients if g is not None]
-    if present and scale != 1:
-        torch._foreach_mul_(present, 1 / scale if scale else math.inf)
+def _values(gradients: Sequence[Tensor | None]) -> list[Tensor]:
+    return [g.values() if g.is_sparse else g for g in gradients if g is not None]
 
 
 @dataclass
@@ -29,12 +30,20 @@ class UsersScaler:
     overflows_in_a_row: int = 0
     last_overflow: float = math.inf
 
-    def unscale(self, optimizer: Any, gradients: Sequence[Tensor | None]) -> tuple[bool, bool]:
-        """Returns whether the scaler found a value that is not finite, and whether a lower scale may yet mend it."""
-        scale = None if optimizer.grad_scale is None else float(optimizer.grad_scale)
-        if not optimizer.found_inf:
+    def unscale(self, optimizer: Any, gradients: Sequence[Tensor | None]) -> list[Tensor]:
+        """Waits for no device. Gives what the scaler found, for `judge` once it has been read with the norm."""
+        found, scale = torch.as_tensor(optimizer.found_inf), optimizer.grad_scale
+        if scale is None:
+            return [found]
+        for each in by_device(_values(gradients)):
+            torch._foreach_mul_(each, scale.reciprocal().reshape(()).to(each[0].device))
+        return [found, scale]
+
+    def judge(self, found_inf: np.ndarray, grad_scale: np.ndarray | None = None) -> tuple[bool, bool]:
+        """Whether the scaler found a value that is not finite, and whether a lower scale may yet mend it."""
+        scale = None if grad_scale is None else grad_scale.item()
+        if not found_inf.item():
             self.overflows_in_a_row, self.last_overflow = 0, math.inf
-            _unscale(gradients, 1 if scale is None else scale)
             return False, False
         self.overflows_in_a_row += 1
         if scale is None:
@@ -57,7 +66,8 @@ class OwnScaler:
     calm: int = 0
 
     def unscale(self, gradients: Sequence[Tensor | None]) -> None:
-        _unscale(gradients, self.scale)
+        if present := _values(gradients):
+            torch._foreach_mul_(present, 1 / self.scale)
 
     def update(self, valid: bool, loss: float) -> bool:
         """Returns whether the step overflowed."""

@@ -81,14 +81,15 @@ def test_a_sparse_table_follows_sparse_adam_and_only_its_rows_are_touched(accumu
     assert optimizer.history[-1]["observation"]["cosine-gradient-weights/embedding"] > 0.3
 
 
-def test_the_operations_of_a_step_do_not_grow_with_the_depth():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_operations_of_a_step_do_not_grow_with_the_depth(dtype):
     counts = []
     for depth in (2, 16):
         blocks = (part for _ in range(depth) for part in (nn.Linear(8, 8), nn.BatchNorm1d(8)))
-        model, touched = nn.Sequential(*blocks, nn.Linear(8, 2)), Touched()
+        model, touched = nn.Sequential(*blocks, nn.Linear(8, 2)).to(dtype), Touched()
         optimizer = LHOpt(model, 2000)
         for step in range(24):
-            model(torch.randn(4, 8)).square().mean().backward()
+            model(torch.randn(4, 8).to(dtype)).square().mean().backward()
             with touched if step else Touched():
                 optimizer.step()
         counts.append(touched.count)
