@@ -171,7 +171,7 @@ class Method:
 
     @property
     def needs_policy(self) -> bool:
-        return self.group in ("policy", "controls", "stress", "accumulation")
+        return self.group in ("policy", "controls", "stress", "accumulation", "validation")
 
     @property
     def is_timed(self) -> bool:
@@ -205,6 +205,7 @@ METHODS = {
     "nan-batches": Method("Policy, 2% of batches NaN", "stress", partial(_policy, fault_rate=0.02)),
     "costly-updates": Method("Policy, update cost 4", "accumulation", partial(_policy, update_cost=UPDATE_COST)),
     "fixed-accumulation": Method("Best fixed accumulation, update cost 4", "accumulation", _fixed_accumulation),
+    "policy-validated": Method("Policy, with validation", "validation", partial(_policy, validate=True)),
     "adamw-fresh": Method("AdamW, tuned, fresh seeds", "instrument", Bench.adamw),
     "adamw-twice": Method("AdamW, tuned, fresh seeds, twice the steps", "instrument", _twice),
 }

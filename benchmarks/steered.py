@@ -112,6 +112,9 @@ def train_lhopt(task: Task, run: Run) -> tuple[Outcome, float]:
         task = in_unit(task, settings["weight_scale"])
     job = Job(replace(task, fault_rate=settings.get("fault_rate", task.fault_rate)), run.seed, run.device)
     keywords = {name: settings[name] for name in ("lr", "update_cost", "accumulation") if name in settings}
+    if settings.get("validate"):
+        # At every decision, since a share of the time would make the run depend on the machine's load.
+        keywords |= {"validate": job.validate, "validation_share": 1}
     optimizer = LHOpt(job.model, task.steps, **cloudpickle.loads(run.keywords) | keywords)
     losses, diverged, start = [], False, time.perf_counter()
     with job.randomness:

@@ -61,3 +61,11 @@ def test_a_fixed_accumulation_stays_while_the_rate_moves(policy_file):
 
 def test_invalid_gradients_end_the_run_as_diverged(policy_file):
     assert train(Policy.load(policy_file), fault_rate=1.0).loss is None
+
+
+def test_a_validated_run_ends_no_worse_than_any_validation_on_the_way(policy_file, monkeypatch):
+    seen, validate = [], Job.validate
+    monkeypatch.setattr(Job, "validate", lambda job: seen.append(validate(job)) or seen[-1])
+    outcome = train(Policy.load(policy_file), validate=True)
+    assert len(seen) > len(outcome.decisions) > 1
+    assert outcome.loss == pytest.approx(min(seen))
