@@ -89,7 +89,7 @@ def _plot_path(wanted: Path | None, task: str) -> Path:
         raise IsADirectoryError(f"--plot must be a file, and {plot} is a folder.")
     if (plot.suffix[1:].lower() or "png") not in formats:
         raise unknown("plot format", plot.suffix[1:], formats)
-    check_writable(plot.parent)
+    check_writable(plot.parent, "The folder of the plot")
     return plot
 
 

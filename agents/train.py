@@ -205,7 +205,7 @@ def carry_out(plan: Plan) -> Tally:
     env = LHOptEnv(**settings.env_keywords("cpu" if settings.ray else settings.device))
     settings = settings.model_copy(update={"tensors": env.settings.tensors})
     out: Path = settings.out
-    check_writable(out)
+    check_writable(out, "--out")
     with ExitStack() as stack:
         try:
             stack.enter_context(FileLock(out / ".lock", timeout=0))

@@ -2,7 +2,6 @@
 
 import asyncio
 import pickle
-import tempfile
 from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any, Literal
@@ -23,7 +22,7 @@ from lhopt_env.benchmarks.runs import SCORING_SEEDS
 from lhopt_env.benchmarks.suites import SUITES, split_of, suite_of
 from lhopt_env.benchmarks.tables import as_markdown
 from lhopt_env.devices import usable
-from lhopt_env.files import write_atomically
+from lhopt_env.files import check_writable, write_atomically
 from lhopt_env.policy.agent import Agent
 from lhopt_env.policy.loading import load_agent
 from lhopt_env.references import is_reference
@@ -102,15 +101,6 @@ def _load_policy(source: str) -> Agent:
     return agent
 
 
-def _prepare_folder(folder: Path, purpose: str) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        reason = "it is a file" if folder.is_file() else error.strerror
-        raise type(error)(f"{purpose} must be a writable folder, and {folder} is not: {reason}.") from None
-
-
 def _prepare_output(settings: BenchSettings, tasks: list[str]) -> None:
     """Fails before the hours of work, not after them."""
     for path in (settings.out / "results.json", settings.out / "report.html"):
@@ -118,12 +108,12 @@ def _prepare_output(settings: BenchSettings, tasks: list[str]) -> None:
             raise IsADirectoryError(f"{path} is a folder. Choose another --out.")
         if path.exists() and not settings.overwrite:
             raise FileExistsError(f"{path} already exists. Choose another --out, or pass --overwrite.")
-    _prepare_folder(cache_folder() / "runs", "The cache, which LHOPT_CACHE moves,")
+    check_writable(cache_folder() / "runs", "The cache, which LHOPT_CACHE moves,")
     if settings.store:
-        _prepare_folder(settings.store, "--store")
+        check_writable(settings.store, "--store")
         for task in tasks:
             check_store(settings.store / f"{task}.json")
-    _prepare_folder(settings.out, "--out")
+    check_writable(settings.out, "--out")
 
 
 async def _judge(settings: BenchSettings, runner: Runner, tasks: list[str], methods: list[str], policy: Any) -> Results:

@@ -19,11 +19,11 @@ def write_atomically(path: Path, content: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
-def check_writable(folder: Path) -> None:
+def check_writable(folder: Path, purpose: str) -> None:
     """Makes the folder and tries a file in it, so that no work is done that could not be kept."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         reason = "it is a file" if folder.is_file() else error.strerror
-        raise type(error)(f"The folder {folder} cannot be written to: {reason}.") from None
+        raise type(error)(f"{purpose} must be a writable folder, and {folder} is not: {reason}.") from None
