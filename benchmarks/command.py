@@ -45,8 +45,8 @@ class BenchSettings(Settings):
     split: Literal["all", "development", "test"] = "all"
     """The part of the standard or the wild suite to run. Choose between policies on development only."""
     methods: tuple[str, ...] = ()
-    """Methods or groups: policy, peers, agents, controls, stress, accumulation, validation, instrument, all. By
-    default the policy and the suite's peers."""
+    """Methods or groups: policy, peers, agents, controls, stress, accumulation, validation, lengths, instrument,
+    all. By default the policy and the suite's peers."""
     seeds: int = Field(len(SCORING_SEEDS), ge=1, le=len(SCORING_SEEDS))
     """Seeds to score each method on."""
     wall_clock: bool = True

@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -84,18 +84,18 @@ class Bench:
 Plan = Callable[[Bench, str], Awaitable[Choice]]
 
 
-async def _policy(bench: Bench, task: str, **settings: Any) -> Choice:
-    return Choice(bench.steered(task, bench.policy, **settings))
+async def _policy(bench: Bench, task: str, budget: float = 1.0, **settings: Any) -> Choice:
+    return Choice(replace(bench.steered(task, bench.policy, **settings), budget=budget))
 
 
 async def _untuned(bench: Bench, task: str, kind: str, **settings: Any) -> Choice:
     return Choice(Run(task, kind, RECIPES[kind] | settings))
 
 
-async def _tuned(bench: Bench, task: str, kind: str, over_adamw: float) -> Choice:
+async def _tuned(bench: Bench, task: str, kind: str, over_adamw: float, budget: float = 1.0) -> Choice:
     """The grid starts at a multiple of AdamW's best rate, which saves runs."""
     start = over_adamw * (await bench.adamw(task)).run.settings["lr"]
-    return await bench.tuned(Run(task, kind, RECIPES[kind]), start)
+    return await bench.tuned(Run(task, kind, RECIPES[kind], budget=budget), start)
 
 
 async def _sgd(bench: Bench, task: str) -> Choice:
@@ -171,11 +171,23 @@ class Method:
 
     @property
     def needs_policy(self) -> bool:
-        return self.group in ("policy", "controls", "stress", "accumulation", "validation")
+        return self.group in ("policy", "controls", "stress", "accumulation", "lengths", "validation")
 
     @property
     def is_timed(self) -> bool:
         return self.group in ("policy", "peers", "agents")
+
+
+def _at_a_share(name: str, budget: float) -> dict[str, Method]:
+    """Three ways to a model after a share of the task's steps."""
+    free = partial(_tuned, kind="schedule-free", over_adamw=2, budget=budget)
+    return {
+        f"policy-{name}": Method(f"Policy, a {name} of the steps", "lengths", partial(_policy, budget=budget)),
+        f"open-{name}": Method(
+            f"Policy, open-ended, a {name}", "lengths", partial(_policy, budget=budget, planned=None)
+        ),
+        f"schedule-free-{name}": Method(f"Schedule-Free AdamW, tuned, a {name}", "lengths", free, "schedulefree"),
+    }
 
 
 METHODS = {
@@ -206,6 +218,11 @@ METHODS = {
     "costly-updates": Method("Policy, update cost 4", "accumulation", partial(_policy, update_cost=UPDATE_COST)),
     "fixed-accumulation": Method("Best fixed accumulation, update cost 4", "accumulation", _fixed_accumulation),
     "policy-validated": Method("Policy, with validation", "validation", partial(_policy, validate=True)),
+    **_at_a_share("quarter", 0.25),
+    **_at_a_share("half", 0.5),
+    "open": Method("Policy, open-ended", "lengths", partial(_policy, planned=None)),
+    "told-late": Method("Policy, told of the end at 80%", "lengths", partial(_policy, planned=None, told_at=0.8)),
+    "doubled": Method("Policy, finished, then doubled", "lengths", partial(_policy, planned=0.5, told_at=0.5)),
     "adamw-fresh": Method("AdamW, tuned, fresh seeds", "instrument", Bench.adamw),
     "adamw-twice": Method("AdamW, tuned, fresh seeds, twice the steps", "instrument", _twice),
 }
@@ -214,6 +231,8 @@ COMPARISONS = (
     *(("policy", name) for name in ("muon", "soap", "rule-single-rate", "rule-tuned", "blind")),
     *((name, "policy") for name, method in METHODS.items() if method.group == "stress"),
     ("costly-updates", "fixed-accumulation"),
+    *((f"open{share}", over + share) for over in ("policy", "schedule-free") for share in ("-quarter", "-half", "")),
+    *((name, "policy") for name in ("told-late", "doubled")),
 )
 
 

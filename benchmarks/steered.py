@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -115,10 +116,14 @@ def train_lhopt(task: Task, run: Run) -> tuple[Outcome, float]:
     if settings.get("validate"):
         # At every decision, since a share of the time would make the run depend on the machine's load.
         keywords |= {"validate": job.validate, "validation_share": 1}
-    optimizer = LHOpt(job.model, task.steps, **cloudpickle.loads(run.keywords) | keywords)
+    # The run is planned for this share of its steps, or else is open-ended, until it is told its end.
+    steps, planned = max(1, round(task.steps * run.budget)), settings.get("planned", 1)
+    told_at = max(1, round(settings["told_at"] * steps)) if "told_at" in settings else None
+    budget = None if planned is None else max(1, round(planned * steps))
+    optimizer = LHOpt(job.model, budget, **cloudpickle.loads(run.keywords) | keywords)
     losses, diverged, start = [], False, time.perf_counter()
     with job.randomness:
-        while not (optimizer.finished or diverged):
+        while len(losses) < steps and not (optimizer.finished or diverged):
             loss = job.loss(job.next_batch())
             loss.backward()
             losses.append(loss.item())
@@ -127,6 +132,8 @@ def train_lhopt(task: Task, run: Run) -> tuple[Outcome, float]:
             except InvalidGradientError:
                 diverged = True
             optimizer.zero_grad()
+            if len(losses) == told_at:
+                optimizer.total_steps = steps
     synchronize(job.device)
     seconds = (time.perf_counter() - start) / len(losses)
     decisions = [
@@ -134,8 +141,9 @@ def train_lhopt(task: Task, run: Run) -> tuple[Outcome, float]:
         for made in optimizer.history
     ]
     if diverged:
-        return Outcome(None, curve(losses, len(losses) / task.steps), decisions), seconds
-    return Outcome(finite_or_none(job.validate()), curve(losses), decisions), seconds
+        return Outcome(None, curve(losses, len(losses) / steps), decisions), seconds
+    with optimizer.averaged() if optimizer.total_steps is None else nullcontext():
+        return Outcome(finite_or_none(job.validate()), curve(losses), decisions), seconds
 
 
 def play_agent(task: Task, run: Run) -> tuple[Outcome, float]:

@@ -12,12 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from lhopt_env.attach import saved_run
-from lhopt_env.attach.groups import Display, Replacements, flattened, params_of, with_options
+from lhopt_env.attach.evaluation import Evaluation
+from lhopt_env.attach.groups import Ascent, Display, flattened, params_of, with_options
 from lhopt_env.attach.no_sync import reconcile
-from lhopt_env.attach.options import check_group, given_settings
+from lhopt_env.attach.options import agent_and_settings, as_budget, check_group, given_settings
 from lhopt_env.attach.passes import BackwardPasses
-from lhopt_env.attach.validation import Validations, Validator, as_number
-from lhopt_env.attach.weights import WeightCopies
+from lhopt_env.attach.replacements import Replacements
+from lhopt_env.attach.validation import Validator, as_number
+from lhopt_env.attach.weights import ModelWeights
 from lhopt_env.observers.inputs import Inputs
 from lhopt_env.observers.shards import is_sharded
 from lhopt_env.optim.core import InnerOptimizer
@@ -29,10 +31,6 @@ from lhopt_env.optim.invalid.guard import Skip, StepGuard
 from lhopt_env.optim.invalid.scaling import UsersScaler
 from lhopt_env.optim.master_weights import MasterWeights
 from lhopt_env.optim.params import unwrap
-from lhopt_env.optim.settings import OptimSettings
-from lhopt_env.policy.agent import Agent
-from lhopt_env.policy.loading import load_agent, run_settings
-from lhopt_env.policy.network import shipped_names
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -87,15 +85,14 @@ class LHOpt(torch.optim.Optimizer):
         average: bool | None = None,
         **settings: Any,
     ) -> None:
-        self._first_total_steps, self.history = _as_budget(total_steps), list[dict[str, Any]]()
+        self._first_total_steps, self.history = as_budget(total_steps), list[dict[str, Any]]()
         self._model = model = unwrap(params) if isinstance(params, nn.Module) else None
         self._parameters: list[Tensor] = []
         self._started = self._joined = False
         self._group: TrainingGroup | None = None
         self._inputs: Inputs | None = None
         self._scaler, self._warned = UsersScaler(), set[str]()
-        self._validator = None if validate is None else Validator(validate, validation_share, model)
-        self._average, self._copies, self._validations = average, WeightCopies(model), Validations()
+        validator = None if validate is None else Validator(validate, validation_share, model)
         if validate is not None and model is None:
             self._warn_once("Without the model itself, LHOpt cannot set evaluation mode for validate.", depth=3)
         listed = params.parameters() if isinstance(params, nn.Module) else params
@@ -104,11 +101,12 @@ class LHOpt(torch.optim.Optimizer):
         if not (tensors := sum(bool(each.requires_grad and each.numel()) for each in flattened(self.param_groups))):
             raise ValueError("There is nothing to train: no parameter requires a gradient.")
         keywords = settings | {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        self.policy, self.settings = _agent_and_settings(policy, given_settings(keywords, self.param_groups), tensors)
+        self.policy, self.settings = agent_and_settings(policy, given_settings(keywords, self.param_groups), tensors)
         for group in self.param_groups:
             check_group(group, self.settings)
-        self._use(self._core_for_groups([], self._first_total_steps))
         self._guard = StepGuard(model, self.settings.max_consecutive_invalid, self.settings.debug)
+        self._evaluation = Evaluation(ModelWeights(model), self._guard.buffers, validator, average)
+        self._use(self._core_for_groups([], self._first_total_steps))
         self._passes = BackwardPasses(self._parameters)
         self._search = WrapperSearch(params if isinstance(params, nn.Module) else None, self._parameters)
         self._core.start(_ONLY)
@@ -142,7 +140,7 @@ class LHOpt(torch.optim.Optimizer):
 
     def _use(self, core: InnerOptimizer) -> None:
         self._core, self._weights = core, MasterWeights(self._parameters, core.params)
-        self._copies.follow(self._parameters, core.params)
+        self._evaluation.follow(core, self._parameters, self._group.ranks if self._group else None)
         # A state that is never empty also keeps distributed checkpointing from making a step up to fill it.
         self.state.update((each, param.state) for each, param in zip(self._parameters, core.params, strict=True))
 
@@ -175,14 +173,7 @@ class LHOpt(torch.optim.Optimizer):
         core = self._core
         self._display = Display(self.param_groups, self._parameters, core)
         self._replacements = Replacements(self._model, self._parameters, core.params)
-        ascending = {each for group in self.param_groups if group.get("maximize") for each in group["params"]}
-        self._ascending = [index for index, each in enumerate(self._parameters) if each in ascending]
-        self._after_budget()
-
-    def _after_budget(self) -> None:
-        average = self._core.average
-        wanted = average.kept or average.state.count[0] or self._core.clock.open_ended or self._validator
-        average.kept = bool(wanted) if self._average is None else self._average
+        self._ascent = Ascent(self.param_groups, self._parameters)
         self._after_change()
 
     def _after_change(self) -> None:
@@ -217,11 +208,8 @@ class LHOpt(torch.optim.Optimizer):
             self._join()
         self._check_loop()
         self._replacements.at_step()
-        if self._validations.best is not None:
-            self._copies.before_step()
-        core, group, gradients = self._core, self._group, self._weights.gradients()
-        if self._ascending:
-            _negate(gradients, self._ascending)
+        self._evaluation.before_step()
+        core, group, gradients = self._core, self._group, self._ascent(self._weights.gradients())
         ranks, scaled = group.ranks if group else None, "found_inf" in vars(self)
         scaling = self._scaler.unscale(self, gradients) if scaled else []
         agreed = reconcile(core, gradients, group, scaled) if group is not None and group.wrappers else None
@@ -232,8 +220,7 @@ class LHOpt(torch.optim.Optimizer):
         norms = _INVALID if invalid or idle else norms if agreed is None else agreed
         valid = core.step(gradients, self._shared_loss(value), _ONLY, norms)[0]
         self._weights.write()
-        if core.average.kept:
-            self._copies.average_statistics(core.average.take_share())
+        self._evaluation.after_step()
         if valid:
             self._guard.accept()
         elif idle:
@@ -242,7 +229,7 @@ class LHOpt(torch.optim.Optimizer):
             step = int(core.clock.state.steps[0])
             skip = self._guard.reject(core.invalid, step, core.params, gradients, value, overflow, ranks)
         if core.clock.window_over[0]:
-            self._finish() if self.finished else self._decide()
+            self._evaluation.finish() if self.finished else self._decide()
         self._after_change()
         if skip is not None:
             self._guard.announce(skip)
@@ -282,9 +269,7 @@ class LHOpt(torch.optim.Optimizer):
     def _decide(self) -> None:
         self._check_groups()
         core, group = self._core, self._group
-        if self._validator is not None and self._validator.affordable(group.ranks if group else None):
-            with self._in_average():
-                self._report(self._validator(self._parameters[0].device))
+        validation = self._evaluation.before_decision()
         if group is not None:
             core.trends.loss.pool(group.ranks)
         observation, moves = core.observe()[0], np.zeros(len(core.hyper.actions))
@@ -303,19 +288,9 @@ class LHOpt(torch.optim.Optimizer):
                 "observation": dict(zip(core.statistics.layout.names, observation.tolist(), strict=True)),
                 "moves": moves.tolist(),
                 "hyperparameters": self.hyperparameters,
-                **self._validations.entry(),
+                **validation,
             }
         )
-
-    def _finish(self) -> None:
-        """Leaves the best weights in the model, once for each budget."""
-        if self._validations.ended:
-            return
-        self._validations.ended = True
-        if self._validator is not None:
-            with self._in_average():
-                self._report(self._validator(self._parameters[0].device))
-        self._respond()
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
@@ -323,30 +298,13 @@ class LHOpt(torch.optim.Optimizer):
 
         A run that has cooled down needs no average, and keeps its weights.
         """
-        if self._average is False:
-            raise ValueError("This LHOpt was made with average=False, so it has no averaged weights.")
-        if not (self._core.average.kept or self._core.clock.cooled[0]):
-            self._core.average.kept = True
-            if self._started:
-                self._warn_once(
-                    "The average of the weights begins only now. Pass average=True to keep one from the start.", 4
-                )
-        with self._in_average():
+        if self._evaluation.begin_average() and self._started:
+            self._warn_once("The average of the weights begins only now. Pass average=True to keep one all along.", 4)
+        with self._evaluation.averaged():
             yield
-
-    @contextmanager
-    def _in_average(self) -> Iterator[None]:
-        if self._copies.swapped or self._core.clock.cooled[0] or not self._core.average.state.count[0]:
-            yield
-            return
-        step = self._validations.step
-        with self._copies.averaged():
-            yield
-        if self._validations.step != step:
-            self._respond()
 
     def _outside_averaged(self, name: str) -> None:
-        if self._copies.swapped:
+        if self._evaluation.inside:
             raise RuntimeError(f"{name} cannot be called inside averaged(), where the model holds other weights.")
 
     def report(self, validation_loss: Tensor | float) -> None:
@@ -357,18 +315,7 @@ class LHOpt(torch.optim.Optimizer):
         if not self._joined:
             self._join()
             self._joined = False
-        self._report(as_number(validation_loss))
-
-    def _report(self, value: float) -> None:
-        if self._group is not None:
-            value = float(self._group.ranks.sum(np.array([value]))[0] / self._group.ranks.size)
-        self._validations.add(value, self._core, self._copies)
-        if not self._copies.swapped:
-            self._respond()
-
-    def _respond(self) -> None:
-        if self._validations.act(self._core, self._copies):
-            self._guard.buffers.keep()
+        self._evaluation.report(as_number(validation_loss))
 
     @property
     def total_steps(self) -> int | None:
@@ -377,16 +324,16 @@ class LHOpt(torch.optim.Optimizer):
 
     @total_steps.setter
     def total_steps(self, steps: int | None) -> None:
-        steps, position = _as_budget(steps), self._core.clock.position[0]
+        steps, position = as_budget(steps), self._core.clock.position[0]
         if steps != self.total_steps:
             if steps is not None and steps < position:
                 raise ValueError(f"total_steps counts from the start, so it cannot be {steps} after {position:.0f}.")
             self._core.clock.change_budget(steps)
             self._core.refresh()
-            self._validations.ended = False
+            self._use(self._core)
             if self.finished:
-                self._finish()
-            self._after_budget()
+                self._evaluation.finish()
+            self._after_change()
 
     def _window_loss(self) -> float | None:
         series = self._core.trends.loss
@@ -432,7 +379,7 @@ class LHOpt(torch.optim.Optimizer):
                 "differ a little. Take the step before a checkpoint outside no_sync.",
                 depth=3,
             )
-        if self._copies.swapped:
+        if self._evaluation.inside:
             self._warn_once("A checkpoint from inside averaged() resumes from the averaged weights.", depth=3)
         # As the first hook, so that the user's hooks see all of the state.
         with self.register_state_dict_post_hook(LHOpt._complete, prepend=True):  # type: ignore[arg-type]
@@ -445,8 +392,7 @@ class LHOpt(torch.optim.Optimizer):
             self._parameters,
             self.param_groups,
             first_total_steps=self._first_total_steps,
-            validations=dataclasses.asdict(self._validations),
-            buffers=self._copies.saved_buffers(),
+            evaluation=self._evaluation.save(),
             started=self._started,
             history=self.history,
             skips=self.skips,
@@ -469,7 +415,7 @@ class LHOpt(torch.optim.Optimizer):
             return {"state": {}, "param_groups": groups}
 
         def commit(_: Any) -> None:
-            self._guard.skips, self._copies.buffers = loaded.pop("skips"), loaded.pop("buffers")
+            self._guard.skips = loaded.pop("skips")
             vars(self).update(loaded, _joined=False)
             self._use(self._core)
             self._core.refresh()
@@ -486,21 +432,12 @@ class LHOpt(torch.optim.Optimizer):
         core, parameters = saved_run.resumed_core(
             state_dict, run, self._core, self._parameters, self.param_groups, self._model
         )
-        validations, budget = (
-            Validations(**run["validations"]),
-            saved_run.budget_to_resume(run, self.total_steps, core.clock.position[0]),
-        )
-        if budget != core.clock.budget:
-            core.clock.change_budget(budget)
-            validations.ended = False
-        core.average.kept = self._core.average.kept
         if policy and run["agent"]:
             policy.load_state_dict(run["agent"])
         return {
             "_core": core,
             "_parameters": parameters,
-            "_validations": validations,
-            "buffers": self._copies.buffers_from(run["buffers"]),
+            "_evaluation": self._evaluation.resumed(run["evaluation"], core),
             "settings": core.given_settings,
             "policy": policy,
             "_started": run["started"],
@@ -512,35 +449,6 @@ class LHOpt(torch.optim.Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         # torch keeps only its own three attributes. Its hooks, and a scheduler's wrapper of `step`, stay behind.
         return {key: value for key, value in vars(self).items() if not key.startswith("_optimizer_") and key != "step"}
-
-
-def _as_budget(steps: Any) -> int | None:
-    if steps is not None and (not isinstance(steps, int | np.integer) or steps < 1):
-        hint = " Pass a rate as lr=." if isinstance(steps, float) and 0 < steps < 1 else ""
-        raise ValueError(f"total_steps must be a whole number of at least 1, or None, not {steps!r}.{hint}")
-    return None if steps is None else int(steps)
-
-
-def _negate(gradients: list[Any], indices: list[int]) -> None:
-    """The user's own gradients are left as they are."""
-    if present := [index for index in indices if gradients[index] is not None]:
-        for index, negated in zip(present, torch._foreach_neg([gradients[index] for index in present]), strict=True):
-            gradients[index] = negated
-
-
-def _agent_and_settings(policy: Any, given: dict[str, Any], tensors: int) -> tuple[Agent | None, OptimSettings]:
-    if isinstance(policy, str) and policy == "default" and "rule" in given:
-        policy = OptimSettings.parse(rule=given["rule"]).rule_name
-        if policy not in shipped_names() or not isinstance(given["rule"], str):
-            raise ValueError(
-                f"No policy is shipped for the rule {policy!r}, only for {shipped_names()}. "
-                "Pass one from `lhopt train` as policy=, or policy=None and a rate."
-            )
-    agent = None if policy is None else load_agent(policy, **given)
-    merged = dict(run_settings(agent, given) if agent else given)
-    merged.setdefault("quick_start", "warmup" not in given and merged.get("decisions") is None)
-    settings = OptimSettings.parse(**merged).for_tensors(tensors)
-    return load_agent(agent, **given | {"tensors": settings.tensors}) if agent and settings.tensors else agent, settings
 
 
 def _local(loss: Any) -> Tensor:

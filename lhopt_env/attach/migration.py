@@ -25,7 +25,7 @@ def from_format_1(run: dict[str, Any], identity: dict[str, Any]) -> dict[str, An
         "clock": {name: counts[name] for name in ("steps", "updates", "window")}
         | {"window_steps": steps, "changed_at": 0, "changed_factor": 0},
         "average": {"count": 0, "added": 0},
-        "restraint": {"log_weight_decay": 0, "log_damping": 0},
+        "restraint": {"rises": 0, "best_rates": zeros, "ceilings": zeros},
         "invalid": {name: counts[name] for name in ("skipped", "in_a_row")}
         | {"in_window": steps - valid, "excused": counts["pardoned"]},
         "accumulator": {"pending": updater["pending"]},
@@ -65,8 +65,7 @@ def from_format_1(run: dict[str, Any], identity: dict[str, Any]) -> dict[str, An
         "settings": {"rule": identity["rule"], "actions": identity["actions"], "quick_start": False},
         "first_total_steps": identity["total_steps"],
         "order": None,
-        "buffers": {"average": {}, "best": {}},
-        "validations": {},
+        "evaluation": {"record": {}, "statistics": {}, "best_buffers": {}},
         "matrices": [1] * len(zeros),
         "agent": None,
         "dropout": run["core"]["dropout"],

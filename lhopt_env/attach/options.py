@@ -1,13 +1,17 @@
-"""The options of torch's optimisers, as keywords and as keys of a group. Each is honoured, or refused by name."""
+"""`LHOpt`'s arguments. Each option of torch's, as a keyword or in a group, is honoured or refused by name."""
 
 import inspect
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from lhopt_env.optim.settings import OptimSettings
+from lhopt_env.policy.agent import Agent
+from lhopt_env.policy.loading import load_agent, run_settings
+from lhopt_env.policy.network import shipped_names
 
 _OPTIMIZERS = [each for each in vars(torch.optim).values() if inspect.isclass(each) and hasattr(each, "zero_grad")]
 _OWN = {"params", "defaults", "lr", "weight_decay", "maximize", "betas", "eps", "momentum"}
@@ -46,6 +50,8 @@ def given_settings(keywords: Mapping[str, Any], groups: Sequence[Mapping[str, An
     for key in SHARED:
         if all(group.get(key) is not None for group in groups):
             given[key] = groups[0][key]
+    if callable(given.get("rule")) and (own := sorted(given.keys() & {*SHARED})):
+        raise ValueError(f"A torch optimiser as the rule has its own {own[0]}. Bind it with functools.partial.")
     translated = _as_settings(given)
     for key in translated.keys() & given.keys():
         if translated[key] != given[key]:
@@ -67,3 +73,25 @@ def check_group(group: Mapping[str, Any], settings: OptimSettings) -> None:
                 f"A group cannot have {key}={group[key]!r} of its own, since LHOpt has one value for all groups. "
                 "Pass it to LHOpt as a keyword."
             )
+
+
+def as_budget(steps: Any) -> int | None:
+    if steps is not None and (not isinstance(steps, int | np.integer) or steps < 1):
+        hint = " Pass a rate as lr=." if isinstance(steps, float) and 0 < steps < 1 else ""
+        raise ValueError(f"total_steps must be a whole number of at least 1, or None, not {steps!r}.{hint}")
+    return None if steps is None else int(steps)
+
+
+def agent_and_settings(policy: Any, given: dict[str, Any], tensors: int) -> tuple[Agent | None, OptimSettings]:
+    if isinstance(policy, str) and policy == "default" and "rule" in given:
+        policy = OptimSettings.parse(rule=given["rule"]).rule_name
+        if policy not in shipped_names() or not isinstance(given["rule"], str):
+            raise ValueError(
+                f"No policy is shipped for the rule {policy!r}, only for {shipped_names()}. "
+                "Pass one from `lhopt train` as policy=, or policy=None and a rate."
+            )
+    agent = None if policy is None else load_agent(policy, **given)
+    merged = dict(run_settings(agent, given) if agent else given)
+    merged.setdefault("quick_start", "warmup" not in given and merged.get("decisions") is None)
+    settings = OptimSettings.parse(**merged).for_tensors(tensors)
+    return load_agent(agent, **given | {"tensors": settings.tensors}) if agent and settings.tensors else agent, settings

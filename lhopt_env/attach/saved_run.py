@@ -125,10 +125,12 @@ def resumed_core(
     _restore(core, run)
     for index, key in enumerate(keys if run["started"] else ()):
         import_tensors(core, index, state_dict["state"].get(key, {}))
+    if (budget := _budget_to_resume(run, own.clock.budget, core.clock.position[0])) != core.clock.budget:
+        core.clock.change_budget(budget)
     return core, parameters
 
 
-def budget_to_resume(run: dict[str, Any], own: int | None, position: float) -> int | None:
+def _budget_to_resume(run: dict[str, Any], own: int | None, position: float) -> int | None:
     """The state's budget if the optimiser was made as the saved one was, and else the optimiser's larger one."""
     saved = run["total_steps"]
     if own == run["first_total_steps"]:

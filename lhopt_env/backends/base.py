@@ -9,11 +9,13 @@
 """
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 import numpy as np
 from torch import Tensor, nn
 
+from lhopt_env.optim.average import Average
 from lhopt_env.optim.core import InnerOptimizer
 from lhopt_env.optim.params import Gradients, Param
 from lhopt_env.optim.rules.base import Kernels
@@ -51,6 +53,12 @@ class Backend(Protocol):
 
     def commit(self, valid: np.ndarray, optimizer: InnerOptimizer) -> None:
         """Ends the step that `optimizer` has taken. An invalid one leaves no trace in the model."""
+
+    def statistics(self) -> dict[str, Tensor]:
+        """The buffers that are averaged with the weights."""
+
+    def averaged(self, average: Average) -> AbstractContextManager[None]:
+        """Inside, the members hold their averaged weights."""
 
     def validate(self) -> np.ndarray:
         """The mean loss on the task's validation batches."""

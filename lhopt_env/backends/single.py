@@ -1,13 +1,16 @@
 """The gradients of one member, from the task's own model and plain autograd."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 import torch
 
+from lhopt_env.attach.weights import ModelWeights
 from lhopt_env.backends.base import Backend
 from lhopt_env.observers.inputs import Inputs
+from lhopt_env.optim.average import Average
 from lhopt_env.optim.core import InnerOptimizer
 from lhopt_env.optim.invalid.guard import StepGuard
 from lhopt_env.optim.invalid.scaling import OwnScaler
@@ -28,6 +31,8 @@ class Single(Backend):
         self.params = model_params(self.model)
         self._parameters = list(self.model.parameters())
         self._weights = MasterWeights(self._parameters, self.params)
+        self._model_weights = ModelWeights(self.model)
+        self._model_weights.follow(self._parameters, self.params)
         self._guard = StepGuard(self.model, settings.max_consecutive_invalid, settings.debug)
         in_float16 = torch.float16 in {task.autocast, *(parameter.dtype for parameter in self._parameters)}
         self._scaler = OwnScaler() if in_float16 else None
@@ -72,6 +77,12 @@ class Single(Backend):
         else:
             step = int(optimizer.clock.state.steps[0])
             self._guard.reject(optimizer.invalid, step, self.params, gradients, losses[0], overflow)
+
+    def statistics(self) -> dict[str, torch.Tensor]:
+        return self._model_weights.statistics()
+
+    def averaged(self, average: Average) -> AbstractContextManager[None]:
+        return self._model_weights.holding(average)
 
     def validate(self) -> np.ndarray:
         return np.array([self._job.validate()])

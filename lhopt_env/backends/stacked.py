@@ -6,7 +6,7 @@ import math
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from itertools import chain
 from typing import Any, Self
@@ -26,6 +26,7 @@ from lhopt_env.backends.validation import StackValidation
 from lhopt_env.backends.vmap import vectorise
 from lhopt_env.devices import upload
 from lhopt_env.observers.inputs import Inputs
+from lhopt_env.optim.average import STATISTICS, Average, holding
 from lhopt_env.optim.core import InnerOptimizer
 from lhopt_env.optim.params import Gradients, model_params
 from lhopt_env.optim.rules.base import PLAIN
@@ -342,6 +343,12 @@ class Stacked(Backend):
         rows = None if valid.all() or not self._buffers else upload(valid, self._device)
         for kept, after in zip(self._buffers, self._buffers_after, strict=True):
             kept.copy_(after if rows is None else torch.where(rows.view(-1, *[1] * (kept.ndim - 1)), after, kept))
+
+    def statistics(self) -> dict[str, Tensor]:
+        return {name: self._buffer(name) for name in self._pass.buffer_names if name.endswith(STATISTICS)}
+
+    def averaged(self, average: Average) -> AbstractContextManager[None]:
+        return holding(average.pairs([param.weight for param in self.params], self.statistics()))
 
     def validate(self) -> np.ndarray:
         def losses(batch: Any, stacked: bool) -> np.ndarray:

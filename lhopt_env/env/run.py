@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any, Self
 
 import numpy as np
@@ -139,6 +140,8 @@ class Run:
             optimizer.invalid.start_epoch(active & backend.new_epoch)
         valid = optimizer.step(gradients, losses, active)
         backend.commit(valid, optimizer)
+        if optimizer.average.kept:
+            optimizer.average.add_statistics(backend.statistics())
         return valid, losses
 
     def _limit(self) -> np.ndarray:
@@ -152,7 +155,9 @@ class Run:
         if self.task.validation is None:
             loss, present = self.optimizer.trends.loss.mean, self.optimizer.trends.loss.seen
         else:
-            loss = self._backend.validate()
+            average = self.optimizer.average
+            with self._backend.averaged(average) if average.kept else nullcontext():
+                loss = self._backend.validate()
             present = np.isfinite(loss)
         if show:
             self.optimizer.report_validation(loss, rows)

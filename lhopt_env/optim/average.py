@@ -1,6 +1,7 @@
 """A running average of the weights, which stands in for the cool-down of a run that has not had one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -14,6 +15,8 @@ from lhopt_env.optim.params import Param
 POWER = 12
 # A long run adds only every so many updates: that is cheaper, and smaller shares would be lost to rounding.
 DENSE_UPDATES = 500
+# The buffers of batch norm that belong to the weights, and are averaged with them.
+STATISTICS = ("running_mean", "running_var")
 
 
 class AverageState(State):
@@ -28,37 +31,69 @@ class Average:
 
     def __init__(self, params: Sequence[Param], members: int, kept: bool) -> None:
         self._params, self.kept, self.state = params, kept, AverageState(members)
-        self._share = 0.0
+        self.statistics: dict[str, Tensor] = {}
+        self._shares: np.ndarray | None = None
 
-    def take_share(self) -> float:
-        """How far a single member's average has moved towards the weights at this step."""
-        share, self._share = self._share, 0.0
-        return share
-
-    @torch.no_grad()
     def add(self, due: np.ndarray) -> None:
+        """After an update of the members `due`."""
         state = self.state
         state.count += due
         due = due & (state.count - state.added > state.count // DENSE_UPDATES)
-        share = due * (1 - (state.added / np.maximum(state.count, 1)) ** (POWER + 1))
-        if not np.count_nonzero(due):
-            return
-        state.added[due] = state.count[due]
-        # A 16-bit parameter that has state has a master copy too.
-        learning = [param for param in self._params if param.state and param.weight.element_size() > 2]
-        averages, weights = list(map(_average_of, learning)), [param.weight for param in learning]
-        if len(due) > 1:
-            column = upload(share[:, None].astype(np.float32), self._params[0].weight.device)
-            for average, weight in zip(averages, weights, strict=True):
-                # What a diverged member left behind must not reach the next run.
-                average.nan_to_num_(0, 0, 0).lerp_(weight, column.to(weight.dtype))
-        elif averages:
-            self._share = float(share[0])
-            torch._foreach_lerp_(averages, weights, self._share)
+        if np.count_nonzero(due):
+            self._shares = due * (1 - (state.added / np.maximum(state.count, 1)) ** (POWER + 1))
+            state.added[due] = state.count[due]
+            # A 16-bit parameter that has learned stands here as its master copy.
+            learning = [param for param in self._params if param.state and param.weight.element_size() > 2]
+            _move([(param.state, "average", param.weight) for param in learning], self._shares)
+
+    def add_statistics(self, buffers: Mapping[str, Tensor]) -> None:
+        """After each step, whoever owns the model shows its `STATISTICS`."""
+        shares, self._shares = self._shares, None
+        if shares is not None:
+            _move([(self.statistics, name, buffer.float()) for name, buffer in buffers.items()], shares)
+
+    def pairs(self, weights: Sequence[Tensor], buffers: Mapping[str, Tensor]) -> list[tuple[Tensor, Tensor]]:
+        """Those of a model's `weights`, one for each parameter, and `buffers` that have an average, with it."""
+        pairs = [
+            (own, p.state["average"]) for own, p in zip(weights, self._params, strict=True) if "average" in p.state
+        ]
+        pairs += [(buffers[name], average) for name, average in self.statistics.items()]
+        if (begun := self.state.count > 0).all():
+            return pairs
+        return [(own, average.where(_by_row(begun, own), own)) for own, average in pairs] if begun.any() else []
 
 
-def _average_of(param: Param) -> Tensor:
-    weight, average = param.weight, param.state.get("average")
-    if average is None or average.dtype != weight.dtype or average.device != weight.device:
-        average = param.state["average"] = (weight.detach() if average is None else average).to(weight, copy=True)
-    return average
+def _by_row(values: np.ndarray, like: Tensor) -> Tensor:
+    return upload(values, like.device).view(-1, *[1] * (like.ndim - 1))
+
+
+@torch.no_grad()
+def _move(places: Sequence[tuple[dict[str, Tensor], str, Tensor]], shares: np.ndarray) -> None:
+    """Each is where an average is kept, its key there, and the tensor that it follows."""
+    for kept, key, now in places:
+        if key not in kept or kept[key].dtype != now.dtype or kept[key].device != now.device:
+            kept[key] = kept.get(key, now).to(now, copy=True)
+        if len(shares) > 1:
+            # A member's first share is 1, which would not wipe out a NaN of the run before.
+            kept[key].nan_to_num_(0, 0, 0).lerp_(now, _by_row(shares.astype(np.float32), now))
+    if len(shares) == 1 and places:
+        torch._foreach_lerp_([kept[key] for kept, key, _ in places], [now for *_, now in places], float(shares[0]))
+
+
+@torch.no_grad()
+def assign(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+    """Copies the second of each pair into the first."""
+    if pairs:
+        torch._foreach_copy_(*zip(*pairs, strict=True))
+        torch.clear_autocast_cache()
+
+
+@contextmanager
+def holding(pairs: Sequence[tuple[Tensor, Tensor]], also: Iterable[Tensor] = ()) -> Iterator[None]:
+    """`assign`, which is undone exactly on leaving. So is any change to the tensors `also`."""
+    before = [(own, own.detach().clone()) for own in dict.fromkeys([*(own for own, _ in pairs), *also])]
+    try:
+        assign(pairs)
+        yield
+    finally:
+        assign(before)

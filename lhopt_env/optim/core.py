@@ -221,7 +221,7 @@ class InnerOptimizer:
         for name, state in self.states.items():
             state.continue_from(earlier.states[name])
         self.hyper.dropouts.restart_from(earlier.hyper.dropouts.starts)
-        self.average.kept = earlier.average.kept
+        self.average.kept, self.average.statistics = earlier.average.kept, earlier.average.statistics
         self.updater.continue_from(earlier.updater)
         self.clock.refresh()
         self._start_parameters((self._ones > 0)[:, None] & (np.arange(len(self.params)) >= len(earlier.params)))
@@ -238,7 +238,7 @@ class InnerOptimizer:
         """Gives a member of a stack the optimiser's state of another. The weights are their owner's to copy."""
         for state in self.states.values():
             state.copy_member(source, target)
-        for param in self.params:
-            for tensor in param.state.values():
+        for tensors in (self.average.statistics, *(param.state for param in self.params)):
+            for tensor in tensors.values():
                 tensor[target] = tensor[source]
         self.refresh()

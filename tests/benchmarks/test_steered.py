@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from lhopt_env import Policy
+from lhopt_env import LHOpt, Policy
 from lhopt_env.benchmarks.runs import Outcome, Run
 from lhopt_env.benchmarks.steered import FixedAccumulation, Replay, average_moves, in_unit, train_lhopt
 from lhopt_env.tasks.job import Job
@@ -69,3 +69,21 @@ def test_a_validated_run_ends_no_worse_than_any_validation_on_the_way(policy_fil
     outcome = train(Policy.load(policy_file), validate=True)
     assert len(seen) > len(outcome.decisions) > 1
     assert outcome.loss == pytest.approx(min(seen))
+
+
+@pytest.mark.parametrize(("planned", "told_at"), [(None, None), (None, 0.8), (0.5, 0.5)])
+def test_runs_of_unknown_length_are_the_loops_that_a_user_would_write(planned, told_at):
+    task = replace(find_task("digits-mlp"), steps=40)
+    settings = {"planned": planned} | ({"told_at": told_at} if told_at else {})
+    run = Run("digits-mlp", "lhopt", settings, budget=0.5, keywords=cloudpickle.dumps({"policy": None}))
+    job = Job(task, 0)
+    optimizer = LHOpt(job.model, planned and 10, policy=None)
+    with job.randomness:
+        for step in range(20):
+            if step / 20 == told_at:
+                optimizer.total_steps = 20
+            job.loss(job.next_batch()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    with optimizer.averaged():
+        assert train_lhopt(task, run)[0].loss == job.validate()

@@ -20,7 +20,7 @@ def heuristics_for(params: Sequence[Param], members: int, settings: OptimSetting
     chosen = [
         repeats,
         WeightDecayLimit(settings.most_decay, constants) if settings.most_decay else None,
-        Restraint(members),
+        Restraint(members, len(params)),
         pretrained,
         EmbeddingBalance(params, pretrained, constants) if settings.balance_embeddings else None,
         DominantDamping(params, members, constants) if settings.damp_dominant else None,

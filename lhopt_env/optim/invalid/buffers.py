@@ -6,9 +6,20 @@ import torch
 from torch import Tensor, nn
 
 from lhopt_env.observers.hooks import HookOwner
+from lhopt_env.optim.params import plain_path
 
 # Running statistics are far smaller than this. Larger buffers are masks and tables, which are not worth a copy a step.
 LARGEST_KEPT_BUFFER = 2**16
+
+
+def kept_buffers(model: nn.Module | None) -> dict[str, tuple[nn.Module, str]]:
+    """The module and the name of each buffer that training may change, by its path."""
+    return {
+        f"{plain_path(path)}.{name}": (module, name)
+        for path, module in (model.named_modules() if model is not None else ())
+        for name, buffer in module.named_buffers(recurse=False)
+        if buffer.numel() <= LARGEST_KEPT_BUFFER and name not in module._non_persistent_buffers_set
+    }
 
 
 class BufferKeeper(HookOwner):
@@ -16,12 +27,7 @@ class BufferKeeper(HookOwner):
 
     def __init__(self, model: nn.Module | None) -> None:
         super().__init__()
-        self._places = [
-            (module, name)
-            for module in (model.modules() if model is not None else ())
-            for name, buffer in module.named_buffers(recurse=False)
-            if buffer.numel() <= LARGEST_KEPT_BUFFER and name not in module._non_persistent_buffers_set
-        ]
+        self._places = list(kept_buffers(model).values())
         self._kept: list[Tensor] = []
         self.begin()
 

@@ -2,6 +2,7 @@
 
 import copy
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 from lhopt_env import LHOpt
 from lhopt_env.optim.average import POWER
 from lhopt_env.optim.control.clock import LONGEST_WINDOW, MOST_STEPS, Windows
+from lhopt_env.tasks.job import Job
 
 PLAIN = {"policy": None, "lr": 0.01}
 
@@ -165,3 +167,31 @@ def test_only_runs_that_use_the_average_keep_one():
     cooled = everything(model)
     with optimizer.averaged():
         assert torch.equal(everything(model), cooled)
+
+
+def test_the_open_ended_environment_and_population_follow_the_open_ended_loop(make_task, make_policy):
+    def network():
+        return nn.Sequential(nn.Linear(6, 12, bias=False), nn.BatchNorm1d(12), nn.Tanh(), nn.Linear(12, 2))
+
+    task, policy = make_task(model=network, steps=30, fault_rate=0.1), make_policy(actions=["lr"])
+    job = Job(task, 5)
+    optimizer = LHOpt(job.model, policy=policy)
+    for _ in range(task.steps):
+        loss = job.loss(job.next_batch())
+        loss.backward()
+        optimizer.step(loss=loss)
+        optimizer.zero_grad()
+    settings = {"task": task, "open_ended": True}
+    env = policy.make_env(**settings)
+    envs = gym.make_vec("LHOpt-v0", 2, action_type="continuous", compile=False, **settings | dict(policy.settings))
+    observation, stacked, done = env.reset(seed=5)[0], envs.reset(seed=4)[0], False
+    for entry in (entry for entry in optimizer.history if entry["step"] < task.steps):
+        np.testing.assert_allclose(observation, list(entry["observation"].values()), atol=2e-3)
+        observation, _, done, _, info = env.step(policy.predict(observation)[0])
+        stacked, *_, infos = envs.step(policy.predict(stacked)[0])
+    assert done
+    last = job.validate()
+    with optimizer.averaged():
+        assert info["validation_loss"] == pytest.approx(job.validate(), rel=1e-4)
+        assert last != pytest.approx(job.validate(), rel=1e-3)
+        assert infos["final_info"]["validation_loss"][1] == pytest.approx(job.validate(), rel=1e-4)

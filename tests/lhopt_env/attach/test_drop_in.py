@@ -219,3 +219,26 @@ def test_lightnings_command_line_builds_it(tmp_path, monkeypatch):
     (optimizer,) = cli.trainer.optimizers
     assert (optimizer.settings.lr, optimizer.settings.adam_beta_two) == (0.01, 0.95)
     assert optimizer.history
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_gan_learns_its_distribution(run_example):
+    samples = run_example("gan.py")["samples"]
+    torch.testing.assert_close(samples.mean(0), torch.tensor([2.0, -1.0]), atol=0.25, rtol=0)
+    torch.testing.assert_close(samples.std(0), torch.tensor([0.5, 0.5]), atol=0.3, rtol=0)
+
+
+@pytest.mark.filterwarnings("error")
+def test_two_backward_passes_a_step_are_not_taken_for_accumulation(run_example):
+    assert run_example("sharpness_aware.py")["final"] < 0.4
+
+
+def test_a_loop_that_accumulates_is_told_unless_it_has_no_budget():
+    for steps, expected in ((9, 1), (None, 0)):
+        optimizer = LHOpt(model := network(), steps, policy=None)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for step in range(3):
+                model(torch.ones(4)).sum().backward()
+                train(model, optimizer, [step])
+        assert sum("accumulates 2" in str(each.message) for each in caught) == expected

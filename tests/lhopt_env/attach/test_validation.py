@@ -51,7 +51,7 @@ def test_a_run_that_overfits_says_so_and_ends_with_its_best_weights(caplog):
     assert len(seen) == len(optimizer.history) + 1
     assert held_out(model.eval()).item() == min(seen) < held_out(plain.eval())
     responses = [entry["response"] for entry in optimizer.history if entry["response"]]
-    assert "raised the weight decay" in responses[0]
+    assert "lowered the rate and raised the weight decay" in responses[0]
     assert responses[0] in caplog.text
 
 

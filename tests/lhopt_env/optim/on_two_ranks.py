@@ -379,6 +379,27 @@ def check_what_cannot_work_is_refused():
         LHOpt(model, STEPS, policy=None).step()
 
 
+def check_validation_and_the_average_are_those_of_one_process():
+    def validated(how):
+        model, seen = build(how), []
+
+        def validate():
+            # The ranks see different losses, and later ones count as worse, so that the run goes back.
+            seen.append(loss_of(model, how, 99).item())
+            return seen[-1] + 9 * (len(seen) > 2)
+
+        optimizer = LHOpt(model, policy=Steering(decisions=None), validate=validate, validation_share=1)
+        last = train(model, optimizer, how, range(10))
+        assert any(entry["response"] for entry in optimizer.history)
+        optimizer.load_state_dict(optimizer.state_dict())
+        optimizer.total_steps = 12
+        return torch.cat([last, train(model, optimizer, how, range(10, 12))])
+
+    expected = validated("alone")
+    for how in HOWS:
+        torch.testing.assert_close(validated(how), expected, atol=1e-5, rtol=0)
+
+
 def check_the_example_resumes_in_another_layout():
     os.chdir(FOLDER)
     example = runpy.run_path(str(Path(__file__).parents[3] / "examples" / "distributed.py"))
