@@ -1,6 +1,6 @@
 """The processes of one training run, and the few collectives that keep them in step."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
@@ -53,3 +53,35 @@ class Ranks:
         # NCCL does not reduce sparse tensors.
         for tensor in (tensor for tensor in shares if tensor.is_sparse):
             tensor.copy_(reduce(torch.add, self.gather(tensor.cpu())).coalesce().to(tensor.device))
+
+    def share(self, by_owner: Mapping[int, Sequence[Tensor]]) -> None:
+        """Gives the tensors under each rank's number that rank's values, in one broadcast for each."""
+        transfers = []
+        for owner, tensors in by_owner.items():
+            flat, parts = _packed(tensors, tensors[0], filled=owner == self.rank)
+            transfers.append((dist.broadcast(flat, group=self._group, group_src=owner, async_op=True), tensors, parts))
+        for transfer, tensors, parts in transfers:
+            transfer.wait()
+            torch._foreach_copy_(list(tensors), parts)
+
+    def exchange(self, sent: Sequence[tuple[int, Tensor]], received: Sequence[tuple[int, Tensor]]) -> None:
+        """Sends tensors to the ranks beside them, and fills others from theirs, in order and in one all-to-all."""
+        like, counts = (sent or received)[0][1], np.zeros((2, self.size), dtype=int)
+        for count, pairs in zip(counts, (received, sent), strict=True):
+            for rank, tensor in pairs:
+                count[rank] += tensor.numel()
+        targets, sources = ([t for _, t in sorted(pairs, key=lambda pair: pair[0])] for pairs in (received, sent))
+        flat, parts = _packed(targets, like, filled=False)
+        dist.all_to_all_single(flat, _packed(sources, like, filled=True)[0], *counts.tolist(), group=self._group)
+        if targets:
+            torch._foreach_copy_(targets, parts)
+
+
+def _packed(tensors: Sequence[Tensor], like: Tensor, filled: bool) -> tuple[Tensor, list[Tensor]]:
+    """A flat tensor with room for all, and the view of it for each."""
+    sizes = [tensor.numel() for tensor in tensors]
+    flat = like.new_empty(sum(sizes))
+    parts = [part.view(tensor.shape) for tensor, part in zip(tensors, flat.split(sizes) if sizes else (), strict=True)]
+    if filled and parts:
+        torch._foreach_copy_(parts, list(tensors))
+    return flat, parts

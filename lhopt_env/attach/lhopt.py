@@ -140,7 +140,9 @@ class LHOpt(torch.optim.Optimizer):
 
     def _use(self, core: InnerOptimizer) -> None:
         self._core, self._weights = core, MasterWeights(self._parameters, core.params)
-        self._evaluation.follow(core, self._parameters, self._group.ranks if self._group else None)
+        ranks = self._group.ranks if self._group else None
+        core.updater.share_with(ranks)
+        self._evaluation.follow(core, self._parameters, ranks)
         # A state that is never empty also keeps distributed checkpointing from making a step up to fill it.
         self.state.update((each, param.state) for each, param in zip(self._parameters, core.params, strict=True))
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from lhopt_env.observers.shards import is_sharded
-from lhopt_env.optim.buckets import state_shapes
+from lhopt_env.optim.buckets import state_shapes, state_shard
 from lhopt_env.optim.core import InnerOptimizer
 from lhopt_env.optim.master_weights import HALVES
 from lhopt_env.optim.params import Param
@@ -32,6 +32,10 @@ def _precise(param: Param) -> torch.dtype:
     return torch.promote_types(param.weight.dtype, torch.float32)
 
 
+def _whole(tensor: Any) -> Tensor:
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
 def export_tensors(core: InnerOptimizer, index: int, to_be_filled: bool) -> dict[str, Any]:
     param, rule = core.params[index], core.updater.rules[index]
     shapes, tensors = _shapes(param, rule), param.state
@@ -40,12 +44,10 @@ def export_tensors(core: InnerOptimizer, index: int, to_be_filled: bool) -> dict
         tensors = {name: param.weight.new_zeros(shapes[name], dtype=_precise(param)) for name in wanted}
     entries: dict[str, Any] = dict.fromkeys(shapes, 0)
     for name, tensor in tensors.items():
-        if param.shard and name not in rule.extra_state():
-            tensor = param.shard.joined(tensor)
-        elif tensor._base is not None and tensor._base.numel() > tensor.numel():
+        if tensor._base is not None and tensor._base.numel() > tensor.numel():
             # A pickle of a view holds all of its bucket.
             tensor = tensor.clone()
-        entries[name] = tensor
+        entries[name] = state_shard(param, rule, name).joined(tensor) if param.shard else tensor
     if isinstance(core.updater, TorchUpdater):
         entries |= {f"{_OUTSIDE}{name}": value for name, value in core.updater.own_state(index).items()}
     return entries
@@ -61,10 +63,11 @@ def import_tensors(core: InnerOptimizer, index: int, entries: dict[str, Any]) ->
         if name not in tensors:
             raise ValueError(f"The saved state of {owner} lacks the entry {name!r}.")
     for name, entry in tensors.items():
-        split, sketch = name not in rule.extra_state(), name in ("previous", "direction") and name not in rule.buffers
+        shard = state_shard(param, rule, name) if param.shard else None
+        sketch = name in ("previous", "direction") and name not in rule.buffers
         if sketch and param.stride > 1 and entry.shape == param.shape and not entry.is_sparse:
-            entry = entry.reshape(1, -1)[:, :: param.stride]
-        expected = param.shape if split and (param.shard or entry.is_sparse) else shapes[name]
+            entry = _whole(entry).reshape(1, -1)[:, :: param.stride]
+        expected = shard.shape if shard else param.shape if entry.is_sparse else shapes[name]
         if entry.shape != expected:
             if sketch:
                 # A sketch from another layout of the model costs one sample.
@@ -72,10 +75,7 @@ def import_tensors(core: InnerOptimizer, index: int, entries: dict[str, Any]) ->
             raise ValueError(
                 f"The state of {owner} has shape {tuple(entry.shape)}, but the parameter has shape {param.shape}."
             )
-        if param.shard and split:
-            entry = param.shard.own(entry)
-        elif is_sharded(entry):
-            entry = entry.full_tensor()
+        entry = shard.own(entry) if shard else _whole(entry)
         if name != "master" or param.weight.dtype in HALVES:
             param.state[name] = entry.to(param.weight.device, _precise(param), copy=True)
     if isinstance(core.updater, TorchUpdater):

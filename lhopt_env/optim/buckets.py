@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lhopt_env.observers.shards import Shard
 from lhopt_env.optim.params import Gradients, Param
 from lhopt_env.optim.rules.base import Coefficients, Context, Kernels, Rule
 
@@ -26,15 +27,29 @@ def sketch_stride(size: int, weights: int) -> int:
     return stride
 
 
-def state_shapes(param: Param, rule: Rule, members: int) -> dict[str, tuple[int, ...]]:
-    """All that a bucket keeps for a parameter. "previous" and "direction" are sketches, for the statistics."""
-    whole = tuple(param.weight.shape)
-    sketch = whole if param.stride == 1 else (members, -(-param.size // param.stride))
-    shapes = {} if param.sparse else {"previous": sketch}
-    if not rule.elementwise:
-        shapes["direction"] = sketch
+def _other_shapes(param: Param, rule: Rule, members: int) -> dict[str, tuple[int, ...]]:
+    """Of the state that is not shaped like the weights, over all ranks."""
+    sketches = [name for name in ("previous", "direction") if param.stride > 1 and name not in rule.buffers]
     extra = {name: (members, *shape) for name, shape in rule.extra_state().items()}
-    return shapes | dict.fromkeys(rule.buffers, whole) | extra
+    return dict.fromkeys(sketches, (members, -(-param.size // param.stride))) | extra
+
+
+def state_shard(param: Param, rule: Rule, name: str) -> Shard:
+    """How a tensor of a sharded parameter's state is laid out."""
+    assert param.shard is not None
+    shape = _other_shapes(param, rule, 1).get(name)
+    return param.shard if shape is None else param.shard.of_state(shape)
+
+
+def state_shapes(param: Param, rule: Rule, members: int) -> dict[str, tuple[int, ...]]:
+    """All that a bucket keeps for a parameter on this rank. "previous" and "direction" are sketches."""
+    names = ["previous"] * (not param.sparse) + ["direction"] * (not rule.elementwise)
+    others, shapes = _other_shapes(param, rule, members), {}
+    for name in (*names, *rule.buffers, *rule.extra_state()):
+        shapes[name] = others.get(name, tuple(param.weight.shape))
+        if param.shard and name in others:
+            shapes[name] = tuple(map(len, state_shard(param, rule, name).place))
+    return shapes
 
 
 def _descend(weight: Tensor, direction: Tensor, rate: Tensor, shrink: Tensor) -> None:
@@ -60,7 +75,9 @@ class Bucket:
             stacked = first.weight.new_zeros((len(indices), *shape))
             for param, own in zip(self.params, stacked, strict=True):
                 param.state[name] = own.copy_(param.state[name]) if name in param.state else own
-            self.state[name] = stacked.view(self.rows, *extra.get(name, (math.prod(shape) // members,)))
+            self.state[name] = stacked.view(
+                self.rows, *(shape[1:] if name in extra else (math.prod(shape) // members,))
+            )
 
     def stack(self, tensors: Sequence[Tensor | None]) -> Tensor:
         """`[rows, weights]` from a tensor for each of its parameters. It may be a view."""
@@ -74,31 +91,26 @@ class Bucket:
         return [gradients[index] for index in self.indices]
 
     def sketch(self, stacked: Tensor) -> Tensor:
-        return stacked if self._stride == 1 else stacked[:, :: self._stride]
+        if self._stride == 1:
+            return stacked
+        shard = self.params[0].shard
+        return shard.every(self._stride, stacked) if shard and shard.pieces > 1 else stacked[:, :: self._stride]
 
     def direction(self, gradients: Sequence[Tensor | None]) -> Tensor:
         """Takes its own gradients into the state, and gives `[rows, weights]` of u."""
-        gradient, shard = self.stack(gradients), self.params[0].shard
-        if shard is None or shard.pieces == 1 or self.rule.elementwise:
-            return self.rule.direction(gradient, self.state, self.context)
-        # Orthogonalising a shard is not orthogonalising the matrix, so each rank does it whole and keeps its piece.
-        param = self.params[0]
-        gathered = {name: shard.whole(param.state[name]) for name in self.rule.buffers}
-        state = self.state | {name: tensor.view(1, -1) for name, tensor in gathered.items()}
-        u = self.rule.direction(shard.whole(gradient.view(param.weight.shape)).view(1, -1), state, self.context)
-        for name, tensor in gathered.items():
-            param.state[name].copy_(shard.own(tensor))
-        return self.stack([shard.own(u.reshape(param.shape))])
+        return self.rule.direction(self.stack(gradients), self.state, self.context)
 
-    def keep(self, direction: Tensor, all_move: bool) -> None:
+    def _keep(self, direction: Tensor) -> None:
         """Notes u for the statistics, where the state cannot give it again."""
-        if all_move:
+        if all(self.context.counts):
             self.state["direction"].copy_(self.sketch(direction))
         else:
             self.context.kernels.along_rows(_keep, self.state["direction"], self.sketch(direction), self.context.k.mix)
 
     def apply(self, direction: Tensor, numbers: np.ndarray) -> None:
         """w = shrink w - lr u. `numbers` is the coefficients on the host."""
+        if not self.rule.elementwise:
+            self._keep(direction)
         k, weights = self.context.k, [param.weight for param in self.params]
         if self._members > 1:
             self.context.kernels.along_rows(_descend, weights[0], direction, k.lr, k.shrink)
@@ -146,6 +158,7 @@ def group(params: Sequence[Param], rules: Sequence[Rule], chosen: Sequence[int],
     kinds: dict[int, Hashable] = {}
     for index in chosen:
         param, weight = params[index], params[index].weight
-        alone = members > 1 or param.sparse or param.shard is not None
-        kinds[index] = index if alone else (rules[index], weight.shape, weight.dtype, weight.device)
+        alone = members > 1 or param.sparse or (param.shard is not None and param.matrices > 1)
+        shape = param.shard.layout if param.shard else weight.shape
+        kinds[index] = index if alone else (rules[index], shape, param.matrices, weight.dtype, weight.device)
     return in_stacks(params, kinds)

@@ -59,6 +59,11 @@ class Param:
         return rows, self.size // rows // self.matrices
 
     @property
+    def pieces(self) -> int:
+        """How many ranks each hold a part of it."""
+        return self.shard.pieces if self.shard else 1
+
+    @property
     def is_float(self) -> bool:
         """A quantised parameter is not, and is left alone."""
         return _is_float(self.weight)

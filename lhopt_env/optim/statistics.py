@@ -52,7 +52,7 @@ class Statistics:
                 "Leave it out of `observers`."
             )
         for param in params:
-            param.stride = 1 if kinds or shards else sketch_stride(param.size, trainable_size(params))
+            param.stride = 1 if kinds else sketch_stride(param.size, trainable_size(params))
         self._scopes = np.stack([membership(params, scope) for scope in settings.scopes], axis=1).astype(float)
         self._tensors = np.array([membership(params, row) for row in settings.tensor_scopes]).reshape(-1, len(params)).T
         self._role_sizes = np.array([membership(params, role) * [param.size for param in params] for role in ROLES])
@@ -92,7 +92,7 @@ class Statistics:
             elif any(gradient is not None for gradient in own):
                 g, w = bucket.sketch(bucket.stack(own)), bucket.sketch(bucket.context.weights())
                 five = (g, bucket.state["previous"], updater.momentum(bucket), bucket.last_direction(), w)
-                scale = 1 if first.stride == 1 else first.size / g.shape[1]
+                scale = 1 if first.stride == 1 else first.size / -(-first.size // first.stride)
                 yield Sample(bucket.indices, [tensor.contiguous() for tensor in five], first.size, scale)
 
     def sample(

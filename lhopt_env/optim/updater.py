@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from lhopt_env.devices import upload_as
+from lhopt_env.observers.ranks import Ranks
 from lhopt_env.observers.state import State, entry
 from lhopt_env.optim.buckets import Bucket, group
+from lhopt_env.optim.distributed.division import Division, divide
 from lhopt_env.optim.params import Gradients, Param, trainable_size
 from lhopt_env.optim.rules import rule_for
 from lhopt_env.optim.rules.adam import Adam, fused_update
@@ -40,6 +42,12 @@ class Updater:
         self.buckets: list[Bucket] = []
         self._columns: dict[tuple[torch.dtype, torch.device], Tensor] = {}
         self._layouts: list[Any] = []
+        self._ranks: Ranks | None = None
+        self._division: Division | None = None
+
+    def share_with(self, ranks: Ranks | None) -> None:
+        """Before the first update: these ranks take the same steps, and divide the work on the matrices."""
+        self._ranks = ranks
 
     def _choose_rules(self) -> list[Rule]:
         weights = sum(param.size for param in self._params)
@@ -47,7 +55,7 @@ class Updater:
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy stacks its parameters' state again, since a pickle does not keep views.
-        return vars(self) | {"buckets": [], "_columns": {}, "_layouts": []}
+        return vars(self) | {"buckets": [], "_columns": {}, "_layouts": [], "_division": None}
 
     def admit(self, gradients: Gradients) -> Gradients:
         """Makes room for these gradients. Gives them back dense, unless their rule can use them sparse."""
@@ -92,6 +100,7 @@ class Updater:
             k = Coefficients(*self._columns[kind][:, span])
             self.buckets.append(Bucket(self.rules[indices[0]], params, indices, members, k, self.kernels))
             self._spans.append(span)
+        self._division = divide(self.buckets, self._ranks, any(param.shard for param in params))
 
     def set_coefficients(
         self, values: dict[str, np.ndarray], running_norm: np.ndarray, lr: np.ndarray, moving: Any, scale: np.ndarray
@@ -142,19 +151,21 @@ class Updater:
         stale = moving & (steps[:, None] >= state.next_refresh)
         any_stale = np.count_nonzero(stale)
         fused: dict[Any, list[Any]] = {}
+        shared = {}
         for bucket, span in zip(self.buckets, self._spans, strict=True):
             own, context = bucket.own(gradients), bucket.context
             context.counts = counts[span]
             if not any(context.counts):
                 continue
             context.stale = self._take_stale(bucket, stale, steps) if any_stale else None
-            if bucket.params[0].sparse:
+            if self._division is not None and bucket in self._division.buckets:
+                shared[bucket] = table[:, span]
+            elif bucket.params[0].sparse:
                 bucket.update_rows(own[0])  # type: ignore[arg-type]
             elif not (self._members == 1 and type(bucket.rule) is Adam and _fuse(bucket, own, table[:, span], fused)):
-                direction = bucket.direction(own)
-                if not bucket.rule.elementwise:
-                    bucket.keep(direction, all(context.counts))
-                bucket.apply(direction, table[:, span])
+                bucket.apply(bucket.direction(own), table[:, span])
+        for bucket, direction in self._division.directions(gradients) if self._division else ():
+            bucket.apply(direction, shared[bucket])
         for (numbers, _), tensors in fused.items():
             fused_update(tensors, Coefficients(*numbers))
 

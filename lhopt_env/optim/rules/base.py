@@ -81,6 +81,18 @@ class Rule:
         """Takes `k.scale * gradient` into the state, and gives u: the step before the rate and the weight decay."""
         raise NotImplementedError
 
+    def for_one_matrix(self) -> "Rule":
+        """The same rule for rows that each hold one matrix of a stack."""
+        return self
+
+    def changes(self, context: Context) -> tuple[str, ...]:
+        """The names of the extra state that `direction` is about to write to."""
+        return tuple(self.extra_state())
+
+    def follow(self, gradient: Tensor, state: dict[str, Tensor], context: Context) -> None:
+        """Moves the buffers as `direction` does, where another rank works that out. It works on a shard."""
+        state["momentum"].lerp_(gradient * context.k.scale, context.k.mix)
+
     def last_direction(self, state: dict[str, Tensor], context: Context) -> Tensor:
         """u of the last update, from any subset of the buffers' columns."""
         raise NotImplementedError

@@ -1,7 +1,7 @@
 """The rule `shampoo`: KL-Shampoo (Lin et al. 2025) with Nesterov momentum, at Muon's fixed size of update."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -170,6 +170,16 @@ class Shampoo(Rule):
         """The weight in the Gram matrices of the gradient of a parameter's `count`-th update."""
         spacing = max(REFRESH_STEPS, min(count * REFRESH_SHARE, self.refresh_steps)) // GRAM_SAMPLES
         return 0 if count == 0 or count % spacing else max(1 / count, GRAM_MIX * spacing**0.5)
+
+    def for_one_matrix(self) -> "Shampoo":
+        return replace(self, matrices=1)
+
+    def changes(self, context: Context) -> tuple[str, ...]:
+        moves = {
+            "gram": any(map(self._gram_mix, context.counts)),
+            "root": context.stale is not None or 1 in context.counts,
+        }
+        return tuple(name for name in self.extra_state() if moves.get(name.rpartition("_")[2], True))
 
     def direction(self, gradient: Tensor, state: dict[str, Tensor], context: Context) -> Tensor:
         k, kernels, stale, sides = context.k, context.kernels, context.stale, (self.left, self.right)

@@ -1,6 +1,7 @@
 """The scenarios of test_distributed.py. Each of two processes runs them all: on_two_ranks.py RANK FOLDER [NAME...]"""
 
 import copy
+import gc
 import json
 import os
 import runpy
@@ -25,10 +26,17 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, distribute_ten
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
-from lhopt_env import Guard, InvalidGradientError, LHOpt, Monitor
-from lhopt_env.observers.trackers import DEFAULT_TRACKERS
-
 RANK, FOLDER = int(sys.argv[1]), Path(sys.argv[2])
+dist.init_process_group("gloo", (FOLDER / "store").as_uri(), timedelta(seconds=60), world_size=2, rank=RANK)
+MESH = init_device_mesh("cpu", (2,))
+# As in a training script that imports us late, after it has hidden its objects from the garbage collector.
+EARLY = [DistributedDataParallel(nn.Linear(2, 2)) for _ in range(2)]
+gc.freeze()
+
+from lhopt_env import Guard, InvalidGradientError, LHOpt, Monitor  # noqa: E402
+from lhopt_env.benchmarks.ranks import measure  # noqa: E402
+from lhopt_env.observers.trackers import DEFAULT_TRACKERS  # noqa: E402
+
 STEPS = 24
 HOWS = ("ddp", "fsdp", "tp")
 
@@ -41,9 +49,11 @@ class Attention(nn.Module):
         self.first, self.head = nn.Linear(5, 16), nn.Linear(16, 1)
         self.q, self.k, self.v, self.out = (nn.Linear(16, 16, bias=name != "k") for name in "qkvo")
         self.bias = nn.Parameter(torch.randn(3, 3))
+        self.experts = nn.Parameter(torch.randn(3, 16, 16) / 8)
 
     def forward(self, x):
         x = self.first(x)
+        x = x + (x.transpose(0, 1) @ self.experts).transpose(0, 1)
         q, k, v = (layer(x).unflatten(2, (-1, 8)).transpose(1, 2) for layer in (self.q, self.k, self.v))
         bias = self.bias.to_local(grad_placements=[Partial()]) if isinstance(self.bias, DTensor) else self.bias
         mixed = (q @ k.mT + bias).softmax(-1) @ v
@@ -155,6 +165,73 @@ def check_every_rule_equals_one_process():
             assert together[1].skips == alone[1].skips
 
 
+@contextmanager
+def as_if_large():
+    """The statistics read sketches, a matrix has several blocks, and the ranks' work takes several rounds."""
+    with (
+        mock.patch.multiple("lhopt_env.optim.buckets", SKETCH_OF_MODEL=200, SKETCH_OF_TENSOR=4),
+        mock.patch("lhopt_env.optim.rules.shampoo.LARGEST_BLOCK", 6),
+        mock.patch("lhopt_env.optim.distributed.division.ENOUGH_WORK", 256),
+    ):
+        yield
+
+
+@as_if_large()
+def check_a_large_model_equals_one_process_and_resumes_in_any_layout():
+    settings = {"rule": "shampoo", "accumulation": 2}
+    alone = run("alone", settings)
+    assert all(state["previous"].numel() < p.numel() / 4 for p, state in alone[1].state.items() if p.numel() > 16)
+    for how in HOWS:
+        assert_alike(run(how, settings), alone)
+    for before, after in (("fsdp", "tp"), ("alone", "fsdp")):
+        # Step 8 is a sample, and reads the sketches that were saved.
+        torch.testing.assert_close(*resumed(before, after, 7, settings), atol=1e-8, rtol=0)
+
+
+def check_each_rank_does_half_of_the_work_and_a_shard_holds_half_of_the_state():
+    size = (16, 4, 16, 2, 2)
+    for rule in ("shampoo", "muon"):
+        with mock.patch("lhopt_env.optim.updater.divide", return_value=None):
+            alone = measure("DDP", rule, size, 1)
+        for layout, state in (("DDP", 1), ("FSDP2", 0.5)):
+            assert measure(layout, rule, size, 1) == pytest.approx((alone.flops / 2, alone.state * state), rel=0.1)
+
+
+def check_the_state_of_one_rank_resumes_ddp_exactly():
+    model, other = build("ddp"), build("ddp")
+    optimizer, second = (LHOpt(m, STEPS, policy=Steering(rule="shampoo")) for m in (model, other))
+    train(model, optimizer, "ddp", range(7))
+    kept, state = on_both((model.state_dict(), optimizer.state_dict()) if RANK == 0 else None)[0]
+    other.load_state_dict(kept)
+    second.load_state_dict(state)
+    assert torch.equal(train(other, second, "ddp", range(7, 13)), train(model, optimizer, "ddp", range(7, 13)))
+
+
+def check_a_sparse_table_stays_sparse_and_equals_one_process():
+    results = []
+    for how in ("alone", "ddp", "no_sync"):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Embedding(5000, 4, sparse=True), nn.Linear(4, 2)).double()
+        table, model = model[0].weight, model if how == "alone" else DistributedDataParallel(model)
+        optimizer = LHOpt(model, 40, policy=None, accumulation=4, decisions=1)
+        for rows in torch.randint(30, (13, 4)):
+            with model.no_sync() if how == "no_sync" else nullcontext():
+                model(rows if how == "alone" else rows[RANK::2]).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        assert optimizer.state[table]["accumulated"].is_sparse
+        results.append(weights(model))
+        torch.testing.assert_close(results[-1], results[0])
+
+
+def check_a_wrapper_from_before_the_import_is_found():
+    for wrapper, given in zip(EARLY, (EARLY[0], EARLY[1].parameters()), strict=True):
+        optimizer = LHOpt(given, STEPS + RANK, policy=None)
+        wrapper(torch.ones(2)).sum().backward()
+        with pytest.raises(ValueError, match="Every rank needs the same total_steps"):
+            optimizer.step()
+
+
 def check_the_shared_bias_has_a_partial_gradient():
     model = build("tp")
     loss_of(model, "tp", 0).backward()
@@ -224,7 +301,9 @@ def check_no_sync_saves_all_reduces_and_changes_nothing():
     with counting() as calls:
         assert_alike(run("ddp", settings, no_sync=range(200), **loop), alone)
     assert sum(call.args[0].shape == (16, 5) for call in calls) < 100
-    assert_alike(run("ddp", {}, no_sync=range(STEPS)), run("alone", {}))
+    # Where nothing accumulates, every tracker is the same.
+    single = {"actions": ("lr", "momentum", "adam-eps")}
+    assert_alike(run("ddp", single, no_sync=range(STEPS)), run("alone", single))
     settings["accumulation"] = 3
     assert_alike(run("ddp", settings, no_sync=range(0, STEPS, 2)), run("alone", settings))
 
@@ -412,9 +491,6 @@ def check_the_example_resumes_in_another_layout():
 if __name__ == "__main__":
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    store = (FOLDER / "store").as_uri()
-    dist.init_process_group("gloo", store, timedelta(seconds=60), world_size=2, rank=RANK)
-    MESH = init_device_mesh("cpu", (2,))
     outcomes = {}
     for name in sys.argv[3:]:
         try:
