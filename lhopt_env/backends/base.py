@@ -8,9 +8,9 @@
 | `CudaGraphed` | the `vmap` pass replayed as a CUDA graph |
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from typing import Protocol
 
 import numpy as np
 from torch import Tensor, nn
@@ -26,7 +26,7 @@ class CannotStack(Exception):
     """The task's members have to run one by one. The message says why."""
 
 
-class Backend(Protocol):
+class Backend(ABC):
     """The models and the data of some members. Arrays are `[members]`. A deep copy continues exactly as they would."""
 
     members: int
@@ -38,32 +38,41 @@ class Backend(Protocol):
     randomness: Randomness
     """To be entered around training steps."""
 
+    @abstractmethod
     def open_window(self, optimizer: InnerOptimizer) -> None:
         """Follows a decision, where it moved something inside the model."""
 
+    @abstractmethod
     def gradients(self, active: np.ndarray) -> tuple[Gradients, np.ndarray]:
         """The gradients and the losses of the next batch."""
 
     @property
+    @abstractmethod
     def new_epoch(self) -> np.ndarray:
         """Whose batch was the first of an epoch."""
 
+    @abstractmethod
     def examples(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor]]:
         """Those of `rows` that shared the last batch, with the fingerprints of its examples."""
 
+    @abstractmethod
     def commit(self, valid: np.ndarray, optimizer: InnerOptimizer) -> None:
         """Ends the step that `optimizer` has taken. An invalid one leaves no trace in the model."""
 
+    @abstractmethod
     def statistics(self) -> dict[str, Tensor]:
         """The buffers that are averaged with the weights."""
 
+    @abstractmethod
     def averaged(self, average: Average) -> AbstractContextManager[None]:
         """Inside, the members hold their averaged weights."""
 
+    @abstractmethod
     def validate(self) -> np.ndarray:
         """The mean loss on the task's validation batches."""
 
     @property
+    @abstractmethod
     def diagnosis(self) -> str:
         """What is known of the latest skipped step."""
 

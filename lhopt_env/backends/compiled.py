@@ -9,7 +9,8 @@ from lhopt_env.backends.c.compiler import Compiler
 from lhopt_env.backends.c.kernel import Kernel, Refused
 from lhopt_env.backends.c.toolchain import Unsupported
 from lhopt_env.backends.checks import check_members
-from lhopt_env.backends.stacked import Graph, Stacked
+from lhopt_env.backends.graphs import Graph
+from lhopt_env.backends.stacked import Stacked
 
 _log = logging.getLogger(__name__)
 

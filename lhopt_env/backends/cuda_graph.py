@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lhopt_env.backends.stacked import Graph, Stacked
+from lhopt_env.backends.graphs import Graph
+from lhopt_env.backends.stacked import Stacked
 from lhopt_env.backends.tracing import tensors_of
 
 _log = logging.getLogger(__name__)

@@ -4,8 +4,7 @@ import copy
 import dataclasses
 import math
 import warnings
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from itertools import chain
@@ -20,6 +19,7 @@ from lhopt_env.backends.base import Backend, CannotStack
 from lhopt_env.backends.c.kernel import Refused
 from lhopt_env.backends.checks import check_example, check_members, run_plainly
 from lhopt_env.backends.description import describe, difference
+from lhopt_env.backends.graphs import Graph, GraphCache, Graphs
 from lhopt_env.backends.memory import keep_heap
 from lhopt_env.backends.tracing import Pass, tensors_of, trace
 from lhopt_env.backends.validation import StackValidation
@@ -37,35 +37,9 @@ from lhopt_env.tasks.job import build_model, compute_loss
 from lhopt_env.tasks.randomness import Purpose, Randomness, stream
 from lhopt_env.tasks.task import Task
 
-Graph = Callable[..., list[Tensor]]
-"""A pass of all members. It takes the weights, the buffers and the batch's tensors, flat."""
-
 # Batches of further shapes run member by member, since a trace costs as much as hundreds of steps.
 MOST_SHAPES = 8
-MOST_ARCHITECTURES = 128
 PROBED_BATCHES = 4
-
-
-@dataclasses.dataclass
-class Graphs:
-    """An architecture's passes by kind of batch. `None` marks a kind that could not be traced."""
-
-    by_batch: dict[Hashable, Graph | None] = dataclasses.field(default_factory=dict)
-    refusal: str = ""
-    """Why its members have to run one by one, once that is known."""
-
-
-class GraphCache:
-    """Keeps the graphs of the architectures that were used last, from episode to episode."""
-
-    def __init__(self) -> None:
-        self._kept: OrderedDict[Hashable, Graphs] = OrderedDict()
-
-    def get(self, key: Hashable) -> Graphs:
-        graphs = self._kept[key] = self._kept.pop(key, None) or Graphs()
-        if len(self._kept) > MOST_ARCHITECTURES:
-            self._kept.popitem(last=False)
-        return graphs
 
 
 class _SteeredDropout(nn.Module):
@@ -140,7 +114,7 @@ class Stacked(Backend):
         self._weights, self._buffers = (
             [*map(torch.stack, zip(*part, strict=True))] for part in zip(*rows, strict=True)
         )
-        if (self._pass.train_step.__name__, signature(self._as_drawn(batches[0]))) not in self._graphs.by_batch:
+        if ("train_step", signature(self._as_drawn(batches[0])), not shared) not in self._graphs.by_batch:
             self._prove(batches)
         self.params = [
             dataclasses.replace(block[0], weight=weight, shape=block[0].shape if len(block) == 1 else weight.shape[1:])
@@ -210,7 +184,7 @@ class Stacked(Backend):
                     example, (lambda w, b, x: graph(*w, *b, *tensors_of(x))) if traced else one.evaluate, task
                 )
             drawn = self._as_drawn(batches[0])
-            key = (one.train_step.__name__, signature(drawn))
+            key = ("train_step", signature(drawn), not self.shared)
             self._graphs.by_batch[key] = self._checked_stack(graph, drawn, not self.shared)
         except CannotStack as reason:
             self._graphs.refusal = str(reason)
@@ -285,8 +259,7 @@ class Stacked(Backend):
     def _graph(self, function: Any, batch: Any, stacked: bool) -> Graph | None:
         if isinstance(batch, Unstacked) or self._graphs.refusal:
             return None
-        graphs, key = self._graphs.by_batch, (function.__name__, signature(batch))
-        key = key if stacked == (not self.shared) else (*key, stacked)
+        graphs, key = self._graphs.by_batch, (function.__name__, signature(batch), stacked)
         # A batch that holds objects does not even equal itself.
         if key not in graphs and len(graphs) < MOST_SHAPES and signature(batch) == key[1]:
             graphs[key] = None

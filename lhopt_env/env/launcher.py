@@ -9,9 +9,10 @@ import torch
 from lhopt_env.backends.base import CannotStack
 from lhopt_env.backends.compiled import Compiled
 from lhopt_env.backends.cuda_graph import CudaGraphed
+from lhopt_env.backends.graphs import GraphCache
 from lhopt_env.backends.memory import check_fits
 from lhopt_env.backends.single import Single
-from lhopt_env.backends.stacked import GraphCache, Stacked
+from lhopt_env.backends.stacked import Stacked
 from lhopt_env.env.run import Run, count_tensors, with_gradients
 from lhopt_env.env.settings import EnvSettings
 from lhopt_env.optim.core import InnerOptimizer

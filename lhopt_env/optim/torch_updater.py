@@ -1,5 +1,6 @@
 """Any optimiser of `torch.optim`'s kind, in the place of our own rules."""
 
+import copy
 import inspect
 from collections.abc import Sequence
 from typing import Any
@@ -57,6 +58,13 @@ class TorchUpdater(Updater):
         own["weight_decay"] = group.get("weight_decay", 0.0)
         given = settings.model_dump(include={"lr", "weight_decay"}, exclude_none=True)
         self.settings = settings.model_copy(update={k: v for k, v in own.items() if isinstance(v, int | float)} | given)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "TorchUpdater":
+        twin = memo[id(self)] = copy.copy(self)
+        vars(twin).update(copy.deepcopy(vars(twin), memo))
+        # torch's copy of an optimiser drops the attributes that a subclass has added.
+        vars(twin.optimizer).update(copy.deepcopy(vars(self.optimizer), memo))
+        return twin
 
     def _choose_rules(self) -> list[Rule]:
         return [Outside()] * len(self._params)

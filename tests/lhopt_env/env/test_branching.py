@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 from lhopt_env import Family, Hyperparameter
 
 same = partial(data_equivalence, exact=True)
+LISTED = [(x, x[:, :2].cos()) for x in torch.arange(168.0).square().sin().view(7, 4, 6)]
 
 
 class Noisy(torch.utils.data.Dataset):
@@ -42,6 +43,15 @@ class Awkward(nn.Module):
         return self.finish[0](self.kept["hidden"]) * (1 + self.calls / 100)
 
 
+class Slowing(torch.optim.RMSprop):
+    calls = 0
+
+    def step(self):
+        self.calls += 1
+        self.param_groups[0]["lr"] /= self.calls
+        super().step()
+
+
 def normalised(dropout=0.2):
     return nn.Sequential(nn.Linear(6, 8, bias=False), nn.BatchNorm1d(8), nn.Dropout(dropout), nn.Linear(8, 2))
 
@@ -66,7 +76,8 @@ def check_branches(make, before=2, after=4):
     assert same(steps(env, after, seed=1), expected)
     for each in (env, plain):
         assert same(each.unwrapped.restore(saved), (last[0], last[4]))
-    assert not same(steps(plain, 1, seed=5)[0], expected[0])
+    assert not same(steps(plain, 2, seed=5), steps(env, 2, seed=1))
+    env.unwrapped.restore(saved)
     assert same(steps(env, after, seed=1), expected)
     with torch.inference_mode():
         env.unwrapped.restore(saved)
@@ -79,8 +90,8 @@ def check_branches(make, before=2, after=4):
     [
         ("v1", {"model": Awkward, "train": DataLoader(Noisy(), 4, shuffle=True)}, {}),
         ("v0", {"train": DataLoader(Noisy(), 4, True, generator=torch.Generator())}, {"actions": ["lr", "dropout"]}),
-        ("v0", {}, {"rule": torch.optim.RMSprop, "observers": ["activations", "log-update-size", "validation-gap"]}),
-        ("v0", {"autocast": torch.float16, "train": list(DataLoader(Noisy(), 4))}, {"rule": "muon", "accumulation": 3}),
+        ("v0", {}, {"rule": Slowing, "observers": ["activations", "log-update-size", "validation-gap"]}),
+        ("v0", {"autocast": torch.float16, "train": LISTED}, {"rule": "muon", "accumulation": 3}),
         ("v0", {"model": lambda: normalised().bfloat16(), "autocast": torch.bfloat16}, {}),
     ],
 )
