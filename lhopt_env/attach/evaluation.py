@@ -50,7 +50,9 @@ class Evaluation:
         self, weights: ModelWeights, buffers: BufferKeeper, validator: Validator | None, average: bool | None
     ) -> None:
         self._weights, self._buffers, self._validator, self._wish = weights, buffers, validator, average
-        self._record, self._unanswered = Record(), False
+        self._record = Record()
+        # What has to wait until the model holds its own weights again.
+        self._unanswered = self._unfinished = False
         self.inside = False
         """Whether the model holds the average."""
 
@@ -90,6 +92,8 @@ class Evaluation:
             self.inside = False
         if self._unanswered:
             self._respond()
+        if self._unfinished:
+            self.finish()
 
     def report(self, loss: float) -> None:
         """Of the weights that the model holds. All ranks must call."""
@@ -125,13 +129,15 @@ class Evaluation:
 
     def finish(self) -> None:
         """Leaves the best weights in the model, once for each budget."""
-        if self._record.ended_at != self._core.clock.budget:
-            self._unanswered = True
-            if self._validator is not None:
-                self._validate(self._validator)
-            elif not self.inside:
-                self._respond()
-            self._record.ended_at = self._core.clock.budget
+        clock, average = self._core.clock, self._core.average
+        self._unfinished = self.inside
+        if self.inside or not clock.finished[0] or self._record.ended_at == clock.budget:
+            return
+        if average.kept and clock.state.changed_at[0] and not clock.cooled[0]:
+            self._weights.take(average)
+            self._buffers.keep()
+        self._respond() if self._validator is None else self._validate(self._validator)
+        self._record.ended_at = clock.budget
 
     def _respond(self) -> None:
         core, record, self._unanswered = self._core, self._record, False

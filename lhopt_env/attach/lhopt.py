@@ -333,8 +333,7 @@ class LHOpt(torch.optim.Optimizer):
             self._core.clock.change_budget(steps)
             self._core.refresh()
             self._use(self._core)
-            if self.finished:
-                self._evaluation.finish()
+            self._evaluation.finish()
             self._after_change()
 
     def _window_loss(self) -> float | None:

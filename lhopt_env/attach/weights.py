@@ -53,6 +53,13 @@ class ModelWeights:
             finally:
                 self._reshard()
 
+    def take(self, average: Average) -> None:
+        """Puts the average in the model for good."""
+        weights, buffers = self._weights(), self._buffers()
+        assign(average.pairs(weights, buffers))
+        average.restart_from(weights, buffers)
+        self._reshard()
+
     def keep_best(self) -> None:
         """The model's present weights. A frozen parameter gets no copy until it has a gradient."""
         self._keep([pair for pair in self._pairs if pair[0].requires_grad or pair[1].state])
@@ -74,7 +81,7 @@ class ModelWeights:
         weights, buffers = self._weights(), self._buffers()
         assign([(own, p.state["best"]) for own, (_, p) in zip(weights, self._pairs, strict=True) if "best" in p.state])
         assign([(buffers[key], best) for key, best in self.best_buffers.items()])
-        assign([pair[::-1] for pair in average.pairs(weights, buffers)])
+        average.restart_from(weights, buffers)
         self._reshard()
 
     def buffers_from(self, saved: Mapping[str, Any]) -> dict[str, Tensor]:

@@ -12,11 +12,13 @@ from lhopt_env.observers.state import State, entry
 from lhopt_env.optim.params import Param
 
 # The average is of about the last 1 / POWER of the run. More lags less, and removes less noise.
-POWER = 12
+POWER = 6
 # A long run adds only every so many updates: that is cheaper, and smaller shares would be lost to rounding.
 DENSE_UPDATES = 500
 # The buffers of batch norm that belong to the weights, and are averaged with them.
 STATISTICS = ("running_mean", "running_var")
+# At the usual momentum of 0.1 they lag this many steps behind the weights.
+STATISTICS_LAG = 9
 
 
 class AverageState(State):
@@ -52,12 +54,22 @@ class Average:
         if shares is not None:
             _move([(self.statistics, name, buffer.float()) for name, buffer in buffers.items()], shares)
 
+    def restart_from(self, weights: Sequence[Tensor], buffers: Mapping[str, Tensor]) -> None:
+        """Sets the average to a model's present values."""
+        assign([(average, own) for own, average in self._of_weights(weights)])
+        assign([(average, buffers[name]) for name, average in self.statistics.items()])
+
+    def _of_weights(self, weights: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
+        return [(own, p.state["average"]) for own, p in zip(weights, self._params, strict=True) if "average" in p.state]
+
     def pairs(self, weights: Sequence[Tensor], buffers: Mapping[str, Tensor]) -> list[tuple[Tensor, Tensor]]:
         """Those of a model's `weights`, one for each parameter, and `buffers` that have an average, with it."""
-        pairs = [
-            (own, p.state["average"]) for own, p in zip(weights, self._params, strict=True) if "average" in p.state
-        ]
-        pairs += [(buffers[name], average) for name, average in self.statistics.items()]
+        pairs = self._of_weights(weights)
+        # Leaning towards the latest statistics makes up for their lag.
+        lean = np.minimum(1, STATISTICS_LAG * (POWER + 1) / np.maximum(self.state.count, 1)).astype(np.float32)
+        for name, average in self.statistics.items():
+            now = buffers[name]
+            pairs.append((now, average.lerp(now.to(average), _by_row(lean, average).to(average))))
         if (begun := self.state.count > 0).all():
             return pairs
         return [(own, average.where(_by_row(begun, own), own)) for own, average in pairs] if begun.any() else []

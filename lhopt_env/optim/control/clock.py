@@ -18,6 +18,8 @@ OPEN_PACE, LONGEST_PACE = 300, 4000
 HELD_PROGRESS = 0.2
 # How much the moves count meanwhile, other than the global rate's. More adapts sooner, and drifts further.
 HELD_SHARE = 0.5
+# After a cool-down over less than this share of the run, the average is better than the last weights.
+FULL_COOLDOWN = 0.4
 
 
 def _quadratic(budget: int, decisions: int, stride: int) -> np.ndarray:
@@ -163,13 +165,8 @@ class Clock:
 
     @property
     def cooled(self) -> np.ndarray:
-        """Whether the run has ended at a rate near zero, so that its last weights are as good as an average."""
-        return (
-            self.finished
-            & (self._fall > 0.02 * self._end)
-            & (self._settings.shape != "constant")
-            & (not self.open_ended)
-        )
+        """Whether the run has ended after a cool-down so long that its last weights are as good as an average."""
+        return self.finished & (self._fall >= FULL_COOLDOWN * self._known_end) & (self._settings.shape != "constant")
 
     def is_consistent(self) -> bool:
         """Whether a loaded state of one member stands in its window, as it would if it came from this clock."""

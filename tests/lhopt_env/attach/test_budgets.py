@@ -83,6 +83,21 @@ def test_a_run_resumes_bit_for_bit_under_the_constructor_that_began_it(first, la
     assert torch.equal(everything(other), everything(model))
 
 
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_run_that_is_ended_without_a_cool_down_ends_on_its_average(inside):
+    model, optimizer = begin(**PLAIN)
+    train(model, optimizer, range(9))
+    last = everything(model)
+    with optimizer.averaged():
+        average = everything(model)
+        optimizer.total_steps = 9 if inside else None
+    optimizer.total_steps = 9
+    assert torch.equal(everything(model), average)
+    assert not torch.equal(last, average)
+    with optimizer.averaged():
+        assert torch.equal(everything(model), average)
+
+
 def test_an_end_that_has_passed_is_refused():
     model, optimizer = begin(**PLAIN)
     train(model, optimizer, range(9))
@@ -131,11 +146,28 @@ def test_the_average_is_polynomial_and_leaves_no_trace(dtype):
         assert torch.equal(everything(model), seen[-1])
     shares = torch.diff(torch.arange(21.0).double().div(20) ** (POWER + 1))
     expected = shares @ torch.stack(seen)
-    counter = expected > 10
-    torch.testing.assert_close(average[~counter], expected[~counter], atol=2 * torch.finfo(dtype).eps + 1e-6, rtol=0)
+    # So early in a run, batch norm keeps its latest statistics.
+    buffers = torch.cat(
+        [torch.full((t.numel(),), not t.requires_grad) for t in model.state_dict(keep_vars=True).values()]
+    )
+    expected = torch.where(buffers, seen[-1], expected)
+    torch.testing.assert_close(average, expected, atol=2 * torch.finfo(dtype).eps + 1e-6, rtol=0)
     assert not torch.equal(average, seen[-1])
     train(twin, untouched, range(20))
     assert torch.equal(everything(twin), everything(model))
+
+
+def test_batch_norms_statistics_are_those_of_the_batches_that_the_average_covers():
+    model = nn.BatchNorm1d(1)
+    optimizer = LHOpt(model, **PLAIN)
+    # A mean that rises steadily, as it does when weights grow.
+    for step in range(1, 201):
+        model(torch.tensor([[step - 1.0], [step + 1.0]])).square().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    with optimizer.averaged():
+        assert model.running_mean.item() == pytest.approx(200 * (POWER + 1) / (POWER + 2), abs=2.5)
+    assert model.running_mean.item() == pytest.approx(191, abs=0.1)
 
 
 def test_what_cannot_be_done_inside_the_average():
