@@ -112,7 +112,7 @@ def train_lhopt(task: Task, run: Run) -> tuple[Outcome, float]:
     if "weight_scale" in settings:
         task = in_unit(task, settings["weight_scale"])
     job = Job(replace(task, fault_rate=settings.get("fault_rate", task.fault_rate)), run.seed, run.device)
-    keywords = {name: settings[name] for name in ("lr", "update_cost", "accumulation") if name in settings}
+    keywords = {name: value for name, value in settings.items() if name in ("lr", "update_cost", "accumulation")}
     if settings.get("validate"):
         # At every decision, since a share of the time would make the run depend on the machine's load.
         keywords |= {"validate": job.validate, "validation_share": 1}
@@ -121,7 +121,7 @@ def train_lhopt(task: Task, run: Run) -> tuple[Outcome, float]:
     told_at = max(1, round(settings["told_at"] * steps)) if "told_at" in settings else None
     budget = None if planned is None else max(1, round(planned * steps))
     optimizer = LHOpt(job.model, budget, **cloudpickle.loads(run.keywords) | keywords)
-    losses, diverged, start = [], False, time.perf_counter()
+    losses, diverged, start = list[float](), False, time.perf_counter()
     with job.randomness:
         while len(losses) < steps and not (optimizer.finished or diverged):
             loss = job.loss(job.next_batch())

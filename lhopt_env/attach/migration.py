@@ -21,7 +21,7 @@ def from_format_1(run: dict[str, Any], identity: dict[str, Any]) -> dict[str, An
         earlier = {"windows": trends["seen"][which], "first": trends["first"][which], "last": trends["last"][which]}
         return {"count": count, "total": total, "squares": squares, "rise": rise} | earlier
 
-    states = {
+    states: dict[str, Any] = {
         "clock": {name: counts[name] for name in ("steps", "updates", "window")}
         | {"window_steps": steps, "changed_at": 0, "changed_factor": 0},
         "average": {"count": 0, "added": 0},

@@ -96,7 +96,7 @@ def _move(places: Sequence[tuple[dict[str, Tensor], str, Tensor]], shares: np.nd
 def assign(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
     """Copies the second of each pair into the first."""
     if pairs:
-        torch._foreach_copy_(*zip(*pairs, strict=True))
+        torch._foreach_copy_([first for first, _ in pairs], [second for _, second in pairs])
         torch.clear_autocast_cache()
 
 
