@@ -169,7 +169,7 @@ class LHOpt(torch.optim.Optimizer):
             for group in self.param_groups:
                 group.setdefault("start_lr", group.get("lr"))
             self._adopt()
-        self._replacements.check_model()
+        self._replacements.check()
 
     def _after_regrouping(self) -> None:
         core = self._core

@@ -120,8 +120,10 @@ def test_a_group_shows_the_rate_of_its_hidden_matrices():
 
 
 @pytest.mark.parametrize("before", [0, 3])
-def test_a_new_head_is_named_and_can_be_added(before):
-    optimizer = LHOpt(model := network(), 500)
+@pytest.mark.parametrize("as_model", [True, False])
+def test_a_new_head_is_named_and_can_be_added(before, as_model):
+    model = network()
+    optimizer = LHOpt(model if as_model else model.parameters(), 500)
     train(model, optimizer, range(before))
     model[2] = nn.Linear(8, 2)
     first = model[2].weight.clone()
@@ -130,6 +132,20 @@ def test_a_new_head_is_named_and_can_be_added(before):
     optimizer.add_param_group({"params": model[2].parameters()})
     train(model, optimizer, range(9))
     assert not torch.equal(model[2].weight, first)
+
+
+def test_a_weight_that_is_replaced_or_resized_before_the_first_step_is_named():
+    model = network()
+    optimizer = LHOpt(model.parameters())
+    model[0].weight = model[0].weight
+    train(model, optimizer, range(1))
+    model[0].weight = nn.Parameter(torch.randn(8, 4))
+    with pytest.raises(ValueError, match="weight would not train"):
+        train(model, optimizer, range(1))
+    optimizer = LHOpt(table := nn.Embedding(32, 16))
+    table.weight.data = torch.randn(40, 16)
+    with pytest.raises(ValueError, match="weight was resized"):
+        optimizer.step()
 
 
 def test_resized_and_added_parameters_are_named():

@@ -468,11 +468,11 @@ def check_validation_and_the_average_are_those_of_one_process():
             return seen[-1] + 9 * (len(seen) > 2)
 
         optimizer = LHOpt(model, policy=Steering(decisions=None), validate=validate, validation_share=1)
-        last = train(model, optimizer, how, range(10))
+        last = train(model, optimizer, how, range(12))
         assert any(entry["response"] for entry in optimizer.history)
         optimizer.load_state_dict(optimizer.state_dict())
-        optimizer.total_steps = 12
-        return torch.cat([last, train(model, optimizer, how, range(10, 12))])
+        optimizer.total_steps = 14
+        return torch.cat([last, train(model, optimizer, how, range(12, 14))])
 
     expected = validated("alone")
     for how in HOWS:
