@@ -7,6 +7,7 @@ import argparse
 import os
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -42,7 +43,7 @@ def measure(layout: str, rule: str, size: tuple[int, ...] = SIZE, steps: int = S
         model = nn.parallel.DistributedDataParallel(model)
     else:
         fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
-    optimizer, flops = LHOpt(model, BUDGET, rule=rule, accumulation=1), 0
+    optimizer, flops = LHOpt(model, BUDGET, rule=rule), 0
     torch.manual_seed(dist.get_rank())
     for _ in range(steps):
         next_token_loss(model, [torch.randint(size[0], (2, size[1] + 1))]).backward()
@@ -55,6 +56,8 @@ def measure(layout: str, rule: str, size: tuple[int, ...] = SIZE, steps: int = S
 
 def _rank(rank: int, folder: Path) -> None:
     torch.set_num_threads(1)
+    # The loss does not write to the model's output.
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
     rows = []
     for ranks in (count for count in RANKS if rank < count):
         dist.init_process_group("gloo", (folder / str(ranks)).as_uri(), world_size=ranks, rank=rank)

@@ -83,6 +83,19 @@ def test_lhopt_accumulates_skips_and_resumes_from_a_file_as_on_the_cpu(settings)
     assert ours.history[-1]["observation"] == pytest.approx(theirs.history[-1]["observation"], abs=1e-3)
 
 
+def test_an_open_ended_run_is_averaged_and_validated_as_on_the_cpu():
+    def run(device):
+        model = network(device)
+        optimizer = LHOpt(model, rule="adamw")
+        train(model, optimizer, range(3))
+        with optimizer.averaged():
+            optimizer.report(loss := loss_of(model.eval(), 9).detach())
+        optimizer.load_state_dict(optimizer.state_dict())
+        return loss.item(), train(model.train(), optimizer, [3])
+
+    torch.testing.assert_close(run(DEVICE), run("cpu"), atol=1e-4, rtol=0)
+
+
 def test_a_model_may_lie_on_two_devices():
     def run(where):
         model = network()

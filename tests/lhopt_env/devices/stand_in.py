@@ -8,7 +8,6 @@ import ctypes
 from contextlib import contextmanager
 
 import torch
-from torch.utils import _pytree as pytree
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 _setup_privateuseone_for_python_backend("standin")
@@ -50,19 +49,27 @@ def _on_cpu(tensor):
     return torch.empty(0, dtype=tensor.dtype).set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
+def _map(function, value):
+    """Over the tensors in nested lists. torch's `tree_map` would take most of the tests' time."""
+    if isinstance(value, list | tuple):
+        return (
+            [_map(function, each) for each in value] if isinstance(value, list) else tuple(_map(function, list(value)))
+        )
+    return function(value) if isinstance(value, torch.Tensor) else "cpu" if isinstance(value, torch.device) else value
+
+
 def _run(operator, *args, **kwargs):
-    leaves, structure = pytree.tree_flatten((args, kwargs))
-    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
     # As on a GPU, numbers and indices may come from the CPU. Only a mask makes indexing wait.
     indices = [each for each in args[1] if each is not None] if operator.overloadpacket in _INDEXING else None
-    if any(each.is_cpu and each.ndim and all(each is not index for index in indices or ()) for each in tensors):
-        raise RuntimeError(f"{operator} mixes tensors of the CPU and of the stand-in device.")
     if _WAITS.intersection(operator.tags) if indices is None else any(each.dtype == torch.bool for each in indices):
         _reads.append(str(operator))
-    own = {id(each): (each, _on_cpu(each)) for each in tensors}
-    moved = [own[id(leaf)][1] if id(leaf) in own else "cpu" if type(leaf) is torch.device else leaf for leaf in leaves]
-    args, kwargs = pytree.tree_unflatten(moved, structure)
-    result, given = operator.overloadpacket(*args, **kwargs), {id(alias): each for each, alias in own.values()}
+    given = {}
+
+    def there(tensor):
+        if tensor.is_cpu and tensor.ndim and all(tensor is not index for index in indices or ()):
+            raise RuntimeError(f"{operator} mixes tensors of the CPU and of the stand-in device.")
+        given[id(alias := _on_cpu(tensor))] = tensor
+        return alias
 
     def back(found):
         if id(found) not in given:
@@ -70,7 +77,8 @@ def _run(operator, *args, **kwargs):
         # An `out` argument may have grown.
         return given[id(found)] if found.shape == given[id(found)].shape else _become(given[id(found)], found)
 
-    return pytree.tree_map_only(torch.Tensor, back, result)
+    args, kwargs = _map(there, args), {name: _map(there, value) for name, value in kwargs.items()}
+    return _map(back, operator.overloadpacket(*args, **kwargs))
 
 
 def _become(tensor, other):

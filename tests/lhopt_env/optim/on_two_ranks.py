@@ -19,7 +19,14 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, distribute_tensor
@@ -366,6 +373,20 @@ def check_checkpoints_resume_on_another_number_of_ranks():
     for before, after, stop in (("fsdp", "alone", 9), ("alone", "fsdp", 10), ("tp", "alone", 11), ("ddp", "tp", 12)):
         found, expected = resumed(before, after, stop, {"rule": "shampoo", "accumulation": 3})
         torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
+
+
+def check_a_checkpoint_that_was_converted_to_one_file_resumes_sharded():
+    settings, folder = {"rule": "shampoo"}, FOLDER / f"converted-{RANK}"
+    model, other = build("alone"), build("fsdp")
+    optimizer, second = (LHOpt(m, STEPS, policy=Steering(**settings)) for m in (model, other))
+    train(model, optimizer, "alone", range(3))
+    saved = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+    dcp.save(saved, checkpoint_id=folder, no_dist=True)
+    dcp_to_torch_save(folder, folder / "whole.pt")
+    whole = torch.load(folder / "whole.pt")
+    set_model_state_dict(other, whole["model"], options=StateDictOptions(full_state_dict=True))
+    set_optimizer_state_dict(other, second, whole["optimizer"])
+    torch.testing.assert_close(train(other, second, "fsdp", [3, 4]), train(model, optimizer, "alone", [3, 4]))
 
 
 def check_a_full_state_dict_resumes():
