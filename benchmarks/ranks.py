@@ -34,7 +34,7 @@ class Cost(NamedTuple):
     """Bytes after the last step, over those of AdamW for the whole model."""
 
 
-def measure(layout: str, rule: str, size: tuple[int, ...] = SIZE, steps: int = STEPS) -> Cost:
+def measure(layout: str, rule: str, size: tuple[int, int, int, int, int] = SIZE, steps: int = STEPS) -> Cost:
     """This rank's cost. All ranks of the process group must call."""
     torch.manual_seed(0)
     model: Any = TransformerLM(*size)

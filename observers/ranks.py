@@ -72,7 +72,9 @@ class Ranks:
                 count[rank] += tensor.numel()
         targets, sources = ([t for _, t in sorted(pairs, key=lambda pair: pair[0])] for pairs in (received, sent))
         flat, parts = _packed(targets, like, filled=False)
-        dist.all_to_all_single(flat, _packed(sources, like, filled=True)[0], *counts.tolist(), group=self._group)
+        dist.all_to_all_single(
+            flat, _packed(sources, like, filled=True)[0], counts[0].tolist(), counts[1].tolist(), self._group
+        )
         if targets:
             torch._foreach_copy_(targets, parts)
 

@@ -155,8 +155,8 @@ class Shampoo(Rule):
     def extra_state(self) -> dict[str, tuple[int, ...]]:
         sides = {"left": self.left, "right": self.right}
         shapes = {name: (self.matrices * side.blocks * side.size, side.size) for name, side in sides.items()}
-        usual = {"usual_norm": (self.matrices, 1)} if self.fade_below else {}
-        return {f"{name}_{part}": shape for name, shape in shapes.items() for part in ("gram", "root")} | usual
+        state = {f"{name}_{part}": shape for name, shape in shapes.items() for part in ("gram", "root")}
+        return {**state, "usual_norm": (self.matrices, 1)} if self.fade_below else {**state}
 
     def next_refresh(self, steps: np.ndarray, count: np.ndarray) -> np.ndarray:
         # Counting steps keeps a stack's members in time, however they accumulate.
