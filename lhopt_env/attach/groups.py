@@ -32,7 +32,7 @@ def params_of(groups: Sequence[Group], model: nn.Module | None) -> dict[Tensor, 
 
 
 def with_options(param: Param, group: Group, settings: OptimSettings) -> Param:
-    decay = group.get("weight_decay")
+    decay = group.get("own_weight_decay", group.get("weight_decay"))
     param.lr, param.weight_decay = group.get("start_lr"), settings.weight_decay if decay is None else decay
     return param
 
@@ -52,7 +52,7 @@ class Ascent:
 
 
 class Display:
-    """Shows under each group's "lr" the rate of its main parameter: the largest hidden matrix, if it has one."""
+    """Shows each group's "lr" and "weight_decay": those of its largest hidden matrix, or of the next best parameter."""
 
     def __init__(self, groups: Sequence[Group], parameters: Sequence[Tensor], core: InnerOptimizer) -> None:
         ranks = [(not param.trainable, _MAIN_ROLES.index(param.role), -param.size) for param in core.params]
@@ -60,14 +60,16 @@ class Display:
         indices = ([index_of[parameter] for parameter in group["params"]] for group in groups)
         self._main = np.array([min(own, key=ranks.__getitem__, default=0) for own in indices])
         for group in groups:
+            group.setdefault("own_weight_decay", group.get("weight_decay"))
             # `OneCycleLR` and `CyclicLR` insist on this key.
             group["betas"] = (core.settings.momentum, core.settings.adam_beta_two)
         self.show(groups, core)
 
     def show(self, groups: Sequence[Group], core: InnerOptimizer) -> None:
         rates = core.hyper.values["lr"][0, self._main] * core.clock.schedule(1)[0]
-        for group, rate in zip(groups, rates.tolist(), strict=False):
-            group["lr"] = rate
+        decays = core.hyper.values["weight-decay"][0, self._main]
+        for group, rate, decay in zip(groups, rates.tolist(), decays.tolist(), strict=False):
+            group["lr"], group["weight_decay"] = rate, decay
         self._shown = _options(groups)
 
     def overwritten(self, groups: Sequence[Group]) -> list[str]:

@@ -148,6 +148,7 @@ class LHOpt(torch.optim.Optimizer):
 
     def _join(self) -> None:
         """Before a process's first step: since the constructor the model may have been loaded, moved or wrapped."""
+        self._follow_sharding()
         self._group = find_group(flattened(self.param_groups))
         self._search.remove()
         self._check_groups()
@@ -160,11 +161,20 @@ class LHOpt(torch.optim.Optimizer):
             self._core.start(_ONLY)
         self._started = self._joined = True
 
+    def _follow_sharding(self) -> None:
+        """Starts afresh if a framework has put other parameters in the places of ours, as Accelerate does for FSDP2."""
+        if not self._started and not set(flattened(self.param_groups)).issuperset(self._parameters):
+            self._parameters = []
+            self.state.clear()
+            self._use(self._core_for_groups([], self.total_steps))
+            self._core.start(_ONLY)
+            self._after_regrouping()
+
     def _check_groups(self) -> None:
         """Adopts parameters that were put into the groups without `add_param_group`."""
         listed = set(flattened(self.param_groups))
         if not listed.issuperset(self._parameters):
-            raise ValueError("The parameters were replaced after this LHOpt was made. Shard the model first.")
+            raise ValueError("The parameters were replaced after this LHOpt had begun. Shard the model first.")
         if len(listed) > len(self._parameters):
             for group in self.param_groups:
                 group.setdefault("start_lr", group.get("lr"))
@@ -344,6 +354,15 @@ class LHOpt(torch.optim.Optimizer):
         """Starts the count of invalid steps in a row again."""
         self._core.invalid.start_epoch(_ONLY)
 
+    def expect_accumulation(self) -> None:
+        """For a caller whose budget allows for the loop's own accumulation, which then needs no warning."""
+        self._passes.remove()
+
+    @property
+    def steps(self) -> int:
+        """Calls of `step` so far."""
+        return int(self._core.clock.state.steps[0])
+
     @property
     def finished(self) -> bool:
         """Whether the budget is spent. With `update_cost` that is before `total_steps` calls of `step`."""
@@ -374,6 +393,7 @@ class LHOpt(torch.optim.Optimizer):
         return draw({"LHOpt": windows}, self.settings.action_names[: len(self.settings.actions)])
 
     def state_dict(self) -> dict[str, Any]:
+        self._follow_sharding()
         if self._core.accumulator.unreduced is not None:
             self._warn_once(
                 "The gradients accumulated under no_sync are this rank's alone, so a run resumed from this state will "
@@ -404,6 +424,7 @@ class LHOpt(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """All or nothing: a state that is refused leaves the optimiser as it was."""
         self._outside_averaged("load_state_dict")
+        self._follow_sharding()
         loaded: dict[str, Any] = {}
 
         def prepare(_: Any, state_dict: dict[str, Any]) -> dict[str, Any]:

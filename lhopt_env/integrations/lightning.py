@@ -1,12 +1,20 @@
 """`LHOpt` in PyTorch Lightning."""
 
 import math
+import warnings
+from collections.abc import Iterable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 try:
     from lightning.pytorch import Callback, LightningModule, Trainer
+    from lightning.pytorch.callbacks import (
+        GradientAccumulationScheduler,
+        LearningRateFinder,
+        ModelPruning,
+        StochasticWeightAveraging,
+    )
     from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
 except ImportError as error:
     raise ImportError("This helper needs Lightning: pip install 'lhopt-env[lightning]'.") from error
@@ -14,30 +22,91 @@ except ImportError as error:
 from lhopt_env.attach.lhopt import LHOpt
 from lhopt_env.integrations.relay import Relay
 
+# With these callbacks a validation loss says nothing about the optimiser's weights, or cannot be compared with an
+# earlier one. They go by name, since the second came with Lightning 2.6.
+_CHANGE_THE_VALIDATED_MODEL = {"ModelPruning", "WeightAveraging"}
+
+
+def _callbacks(trainer: Any, kind: type) -> list[Any]:
+    return [callback for callback in trainer.callbacks if isinstance(callback, kind)]
+
 
 class _Link(Callback):
-    """It has no state: all that a resumed run needs is in the optimiser."""
+    """Lives for one `fit`. It saves no state: all that a resumed run needs is in the optimiser."""
 
-    def __init__(self, trainer: Trainer, optimizer: LHOpt) -> None:
-        self._trainer, self._optimizer, self._relay = trainer, optimizer, Relay(optimizer, self._log)
+    def __init__(self, trainer: Trainer, params: Any, monitor: str | None, keywords: dict[str, Any]) -> None:
+        # StochasticWeightAveraging later adds an epoch in which nothing trains.
+        self._trainer, self._epochs, self._begun = trainer, trainer.max_epochs or 1, False
+        self._dtypes = {parameter.dtype for parameter in trainer.lightning_module.parameters()}
+        earlier = len(_callbacks(trainer, _Link))
+        self.relay = Relay(
+            params, keywords, self._length, self._log, monitor, f"lhopt-{earlier}" if earlier else "lhopt"
+        )
+        self.relay.follow_length()
 
     def _log(self, metrics: dict[str, float], step: int) -> None:
         for logger in self._trainer.loggers:
             logger.log_metrics(metrics, step=step)
 
+    def _length(self) -> int | None:
+        """Lightning's estimate also loads the data, and so counts the batches."""
+        return (self._steps_left(0, 0) or None) if 0 < self._trainer.estimated_stepping_batches < math.inf else None
+
+    def _steps_left(self, batch: int, steps_taken: int) -> int | None:
+        """This optimiser's calls of `step`, from this batch of the present epoch on."""
+        trainer, epoch = self._trainer, self._trainer.current_epoch
+        batches, manual = trainer.num_training_batches, not trainer.lightning_module.automatic_optimization
+        # Under manual optimisation `global_step` counts the steps of all optimisers, and each has a pace of its own.
+        measured = manual and steps_taken and trainer.global_step and (epoch or batch)
+        share = steps_taken / trainer.global_step if measured else 1 / max(1, len(trainer.optimizers))
+        limits = [(trainer.max_steps - trainer.global_step) * share] if trainer.max_steps > 0 else []
+        if self._epochs > 0 and batches < math.inf:
+            if measured:
+                limits.append(((self._epochs - epoch) * batches - batch) * steps_taken / (epoch * batches + batch))
+            else:
+                limits.append(self._steps_in_epochs(epoch, batch, int(batches)))
+        return max(0, round(min(limits))) if limits else None
+
+    def _steps_in_epochs(self, epoch: int, batch: int, batches: int) -> int:
+        accumulation = {0: self._trainer.accumulate_grad_batches}
+        for scheduler in _callbacks(self._trainer, GradientAccumulationScheduler):
+            accumulation = dict(sorted(scheduler.scheduling.items()))
+        steps = 0
+        for (start, together), end in zip(accumulation.items(), [*list(accumulation)[1:], self._epochs], strict=True):
+            steps += len(range(max(start, epoch), min(end, self._epochs))) * math.ceil(batches / together)
+            steps -= batch // together if start <= epoch < end else 0
+        return steps
+
+    def setup(self, trainer: Any, pl_module: LightningModule, stage: str) -> None:
+        """It comes before `configure_optimizers`, so this link is left from an earlier `fit`."""
+        trainer.callbacks = [callback for callback in trainer.callbacks if callback is not self]
+
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._optimizer.start_epoch()
+        self.relay.optimizer.start_epoch()
+        if _callbacks(trainer, ModelPruning) and {each.dtype for each in pl_module.parameters()} != self._dtypes:
+            raise ValueError(
+                f"ModelPruning has put back weights from before they were cast for {trainer.precision!r}. Pass it "
+                "use_lottery_ticket_hypothesis=False, or cast the module yourself before fit."
+            )
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        # A tuner, a checkpoint or a new loader may have changed the number of batches.
+        if batch_idx == 0 or not self._begun:
+            self._begun = True
+            self.relay.plan(self._steps_left(batch_idx, self.relay.optimizer.steps))
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
-        self._relay.add_loss(loss.detach() / (trainer.scaler.get_scale() if trainer.scaler else 1))
+        self.relay.add_loss(loss.detach() / (trainer.scaler.get_scale() if trainer.scaler else 1))
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.sanity_checking:
+            value = self.relay.validation_loss(trainer.callback_metrics)
+            # A metric that only some ranks log would leave them waiting for the others.
+            if trainer.strategy.reduce_boolean_decision(value is not None):
+                self.relay.report(value)
 
 
-def use_lhopt(module: LightningModule, **keywords: Any) -> LHOpt:
-    """An `LHOpt` for `configure_optimizers` to return, with the trainer's budget, loss and loggers.
-
-    The keywords are those of `LHOpt`.
-    """
-    trainer = module.trainer
+def _check(trainer: Trainer, keywords: dict[str, Any]) -> None:
     if isinstance(trainer.strategy, FSDPStrategy | DeepSpeedStrategy):
         raise ValueError(
             f"{type(trainer.strategy).__name__} flattens the parameters, which hides their shapes and layers from "
@@ -48,16 +117,45 @@ def use_lhopt(module: LightningModule, **keywords: Any) -> LHOpt:
             "Under '16-mixed' Lightning cannot clip for an optimiser that unscales its own gradients. Leave out "
             "gradient_clip_val: LHOpt clips by itself."
         )
-    if "total_steps" not in keywords:
-        steps = trainer.estimated_stepping_batches
-        if not 0 < steps < math.inf:
-            raise ValueError(
-                f"LHOpt needs the length of the run, and Lightning's estimate is {steps}. Set max_steps on the "
-                "Trainer, or pass total_steps=."
-            )
-        keywords["total_steps"] = int(steps)
-    optimizer = LHOpt(module, **keywords)
-    # A second `fit` replaces the link to the first one's optimiser.
-    others = [callback for callback in trainer.callbacks if not isinstance(callback, _Link)]  # type: ignore[attr-defined]
-    trainer.callbacks = [_Link(trainer, optimizer), *others]  # type: ignore[attr-defined]
-    return optimizer
+    averaging = StochasticWeightAveraging
+    if (
+        trainer.scaler is not None
+        and _callbacks(trainer, averaging)
+        and averaging.pl_module_contains_batch_norm(trainer.lightning_module)
+    ):
+        raise ValueError(
+            "With batch norm, StochasticWeightAveraging ends on an epoch without gradients, in which the loss scaler "
+            "of '16-mixed' fails. Use 'bf16-mixed', or leave the callback out: LHOpt(average=True) keeps an average."
+        )
+    if _callbacks(trainer, LearningRateFinder):
+        said = "LHOpt sets its own learning rate and ignores the sweep of lr_find, whose suggestion is meaningless."
+        if keywords.get("lr") is not None:
+            raise ValueError(f"{said} Leave out lr_find, or lr=.")
+        warnings.warn(f"{said} You can leave it out.", stacklevel=3)
+
+
+def use_lhopt(
+    module: LightningModule,
+    params: nn.Module | Iterable[Any] | None = None,
+    *,
+    monitor: str | None = "auto",
+    **keywords: Any,
+) -> LHOpt:
+    """An `LHOpt` for `configure_optimizers` to return, with the trainer's budget, losses and loggers.
+
+    Args:
+        module: The module whose `configure_optimizers` this is.
+        params: The submodule, parameters or groups to train. By default the whole module.
+        monitor: The logged metric that is the validation loss. "auto" finds "val_loss" and its usual spellings, and
+            `None` passes none on.
+        **keywords: Those of `LHOpt`.
+    """
+    trainer: Any = module.trainer
+    _check(trainer, keywords)
+    kinds = {kind.__name__ for callback in trainer.callbacks for kind in type(callback).__mro__}
+    if monitor == "auto" and kinds & _CHANGE_THE_VALIDATED_MODEL:
+        monitor = None
+    link = _Link(trainer, module if params is None else params, monitor, keywords)
+    # First, so that a checkpoint holds the answer to the validation that it follows.
+    trainer.callbacks = [link, *trainer.callbacks]
+    return link.relay.optimizer

@@ -13,6 +13,7 @@ except ImportError as error:
     raise ImportError("This helper needs Transformers: pip install 'lhopt-env[transformers]'.") from error
 
 from lhopt_env.attach.lhopt import LHOpt
+from lhopt_env.integrations.accelerate import refuse_flat_parameters
 from lhopt_env.integrations.relay import Relay
 
 
@@ -23,32 +24,46 @@ class _OwnRate(torch.optim.lr_scheduler.LRScheduler):
         return [group["lr"] for group in self.optimizer.param_groups]
 
 
-class _Epochs(TrainerCallback):
+class _Link(TrainerCallback):
+    """It saves no state: all that a resumed run needs is in the optimiser."""
+
+    def __init__(self, relay: Relay) -> None:
+        self._relay, self._training = relay, False
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+        self._relay.plan(max(0, state.max_steps - state.global_step))
+
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
-        others["optimizer"].optimizer.start_epoch()
+        self._relay.optimizer.start_epoch()
+        self._training = True
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+        if self._training and (value := self._relay.validation_loss(others["metrics"])) is not None:
+            self._relay.report(value)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+        self._training = False
 
 
-def _total_steps(trainer: Trainer) -> int:
+def _length(trainer: Trainer) -> int | None:
     args = trainer.args
     if args.max_steps > 0:
         return args.max_steps
-    loader = trainer.get_train_dataloader()
-    if not has_length(loader):
-        raise ValueError("LHOpt needs the length of the run, and the training set has none. Set max_steps.")
+    if not has_length(loader := trainer.get_train_dataloader()):
+        return None
     return math.ceil(args.num_train_epochs * math.ceil(len(loader) / args.gradient_accumulation_steps))
 
 
-def use_lhopt(trainer: Trainer, **keywords: Any) -> LHOpt:
-    """Makes `trainer` use an `LHOpt` with its budget, loss and loggers, in place of its own schedule and clipping.
+def use_lhopt(trainer: Trainer, *, monitor: str | None = "auto", **keywords: Any) -> LHOpt:
+    """Makes `trainer` use an `LHOpt` with its budget, losses and loggers, in place of its own schedule and clipping.
 
-    The keywords are those of `LHOpt`. Of the training arguments it takes `weight_decay`, unless that is zero.
+    Args:
+        trainer: Of its training arguments `LHOpt` takes `weight_decay`, unless that is zero.
+        monitor: The metric that is the validation loss. "auto" is "eval_loss", and `None` passes none on.
+        **keywords: Those of `LHOpt`.
     """
     args = trainer.args
-    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
-        raise ValueError(
-            "Under FSDP and DeepSpeed, Trainer takes no optimiser from outside. Use DDP, or fully_shard in a loop of "
-            "your own."
-        )
+    refuse_flat_parameters(trainer.accelerator)
     if trainer.model_init is not None or args.auto_find_batch_size:
         raise ValueError(
             "model_init and auto_find_batch_size start the run again with another model or length, and an LHOpt "
@@ -56,9 +71,11 @@ def use_lhopt(trainer: Trainer, **keywords: Any) -> LHOpt:
         )
     if trainer.optimizer is not None:
         raise ValueError(f"This Trainer already has an optimiser, a {type(trainer.optimizer).__name__}. Leave it out.")
-    if "total_steps" not in keywords:
-        keywords["total_steps"] = _total_steps(trainer)
-    optimizer = LHOpt(trainer.model, **{"weight_decay": args.weight_decay or None} | keywords)
+    if trainer.is_fsdp_enabled:
+        # `train` would shard it later, and until the first step the optimiser would keep all of the old weights alive.
+        # Most releases of Accelerate shard only a model that comes with an optimiser.
+        model, _ = trainer.accelerator.prepare(trainer.model, torch.optim.SGD(trainer.model.parameters()))
+        trainer.model = trainer.model_wrapped = model
 
     def log(metrics: dict[str, float], step: int) -> None:
         trainer.state.log_history.append(metrics | {"step": step})
@@ -67,17 +84,19 @@ def use_lhopt(trainer: Trainer, **keywords: Any) -> LHOpt:
             if not isinstance(callback, PrinterCallback | ProgressCallback):
                 callback.on_log(args, trainer.state, trainer.control, logs=dict(metrics), model=trainer.model)
 
-    relay, training_step = Relay(optimizer, log), trainer.training_step
+    keywords = {"weight_decay": args.weight_decay or None} | keywords
+    relay, training_step = Relay(trainer.model, keywords, lambda: _length(trainer), log, monitor), trainer.training_step
+    relay.follow_length()
 
-    # Callbacks are not given the loss.
+    # No callback is given the loss, and a hook on the model would miss one from `compute_loss`.
     def relayed_step(*given: Any, **named: Any) -> Tensor:
         loss = training_step(*given, **named)
         relay.add_loss(loss)
         return loss
 
     trainer.training_step = relayed_step
-    trainer.optimizer, trainer.lr_scheduler = optimizer, _OwnRate(optimizer)
-    trainer.add_callback(_Epochs())
+    trainer.optimizer, trainer.lr_scheduler = relay.optimizer, _OwnRate(relay.optimizer)
+    trainer.add_callback(_Link(relay))
     # Clipping first would hide the gradient's true size from the statistics.
     args.max_grad_norm = 0.0
-    return optimizer
+    return relay.optimizer

@@ -39,3 +39,22 @@ def test_an_added_group_starts_at_its_own_rate_and_then_follows_the_moves():
     assert [group["lr"] for group in optimizer.param_groups] == pytest.approx([32e-6, 1e-3, 32e-6])
     step(optimizer, 2)
     assert [group["lr"] for group in optimizer.param_groups] == pytest.approx([64e-6, 2e-3, 64e-6])
+
+
+def test_a_group_shows_its_weight_decay_and_a_checkpoint_does_not_fix_it():
+    def build():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 8), nn.Linear(8, 1))
+        groups = [{"params": model[:2].parameters()}, {"params": model[2].parameters(), "weight_decay": 0.3}]
+        return model, LHOpt(groups, 40, policy=lambda seen: {"weight-decay": 2.0}, actions=["weight-decay"])
+
+    model, optimizer = build()
+    optimizer.load_state_dict(build()[1].state_dict())
+    start = optimizer.param_groups[0]["weight_decay"]
+    for _ in range(6):
+        model(torch.randn(8, 4)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    shown = [group["weight_decay"] for group in optimizer.param_groups]
+    assert shown == pytest.approx([optimizer.hyperparameters["weight-decay"], 0.3])
+    assert shown[0] > start

@@ -60,6 +60,12 @@ class Problem:
             optimizer.zero_grad()
         return model, optimizer
 
+    def late_poison(self, batches):
+        """Only the last batch, which comes after the last decision."""
+        rows = self.rows(batches)
+        rows[-1] = math.nan
+        return rows
+
     def check_poisoned(self, fit):
         """`fit(rows, **keywords)` trains a model for one epoch."""
         rows, keywords = self.rows(200, poisoned=0.05), {"policy": None, "rule": "muon", "lr": 0.02}
@@ -77,6 +83,19 @@ def problem():
 def policy(make_policy):
     """It reads the loss, so a run is only the same if the loss arrives."""
     return make_policy(rule="muon", decisions=5)
+
+
+@pytest.fixture
+def reports(monkeypatch):
+    """The step and the value of each call of `LHOpt.report`, which still runs."""
+    calls, report = [], LHOpt.report
+
+    def noted(optimizer, value):
+        calls.append((optimizer.steps, float(value)))
+        report(optimizer, value)
+
+    monkeypatch.setattr(LHOpt, "report", noted)
+    return calls
 
 
 @pytest.fixture

@@ -88,6 +88,47 @@ def test_a_loader_that_is_not_prepared_is_refused(problem, prepare):
         use_lhopt(accelerator, model, DataLoader(problem.rows(2)))
 
 
+def test_without_a_length_the_run_is_open_ended(problem, prepare):
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(problem.rows(3))
+
+    accelerator, model, loader = prepare(Stream())
+    assert use_lhopt(accelerator, model).optimizer.total_steps is None
+    assert use_lhopt(accelerator, model, loader).optimizer.total_steps is None
+
+
+def test_a_finished_run_resumes_with_more_epochs(problem, prepare, tmp_path):
+    first, second = prepare(problem.rows(6)), prepare(problem.rows(6))
+    train(*first, use_lhopt(*first))
+    first[0].save_state(tmp_path)
+    optimizer = use_lhopt(*second, epochs=3)
+    second[0].load_state(tmp_path)
+    train(*second, optimizer, 2)
+    assert (optimizer.optimizer.steps, optimizer.optimizer.total_steps) == (18, 18)
+
+
+def test_a_skipped_step_after_the_last_decision_is_logged(problem, prepare, tmp_path):
+    parts = prepare(problem.late_poison(12), log_with="tensorboard", project_dir=tmp_path)
+    parts[0].init_trackers("run")
+    train(*parts, use_lhopt(*parts))
+    parts[0].end_training()
+    last = EventAccumulator(str(tmp_path / "run")).Reload().Scalars("lhopt/skipped-steps")[-1]
+    assert (last.step, last.value) == (12, 1)
+
+
+def test_each_of_two_optimisers_gets_its_own_loss(problem, prepare):
+    accelerator, first, loader = prepare(problem.rows(8))
+    jobs = [(model, use_lhopt(accelerator, model, loader)) for model in (first, accelerator.prepare(problem.model()))]
+    for batch in loader:
+        for model, optimizer in jobs:
+            accelerator.backward(model(batch)["loss"])
+            optimizer.step()
+            optimizer.zero_grad()
+    expected = problem.plain(problem.rows(8))[1].history
+    assert [optimizer.optimizer.history for _, optimizer in jobs] == [expected, expected]
+
+
 def test_the_example(run_example):
     found = run_example("with_accelerate.py")
     assert found["loss"] < 0.3

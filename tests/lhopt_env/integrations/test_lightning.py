@@ -112,9 +112,11 @@ def test_a_batch_that_is_left_out_uses_a_step_and_is_no_fault(problem, fit):
     assert (optimizer.finished, optimizer.skipped_steps) == (True, 0)
 
 
-def test_a_run_without_an_end_is_refused(problem, fit):
-    with pytest.raises(ValueError, match="Set max_steps"):
-        fit(problem.rows(4), use_lhopt, max_epochs=-1)
+def test_a_skipped_step_after_the_last_decision_is_logged(problem, fit, tmp_path):
+    logger = lightning.loggers.TensorBoardLogger(tmp_path)
+    fit(problem.late_poison(12), use_lhopt, logger=logger)
+    last = EventAccumulator(logger.log_dir).Reload().Scalars("lhopt/skipped-steps")[-1]
+    assert (last.step, last.value) == (12, 1)
 
 
 def test_the_guard_and_the_monitor(problem, fit):

@@ -16,13 +16,14 @@ pytestmark = pytest.mark.usefixtures("fresh_accelerate")
 
 @pytest.fixture
 def make_trainer(problem, tmp_path):
-    def make(rows, optimizer=None, **arguments):
+    def make(rows, optimizer=None, held_out=None, **arguments):
         model = problem.model()
         arguments = {"use_cpu": True, "disable_tqdm": True, "train_sampling_strategy": "sequential"} | arguments
         return transformers.Trainer(
             model,
             transformers.TrainingArguments(tmp_path, **arguments),
             train_dataset=[{"x": row} for row in rows],
+            eval_dataset=held_out,
             optimizers=(optimizer and optimizer(model), None),
         )
 
@@ -91,6 +92,60 @@ def test_poisoned_batches(problem, make_trainer):
         return trainer.model
 
     problem.check_poisoned(fit)
+
+
+def test_a_skipped_step_after_the_last_decision_is_logged(problem, make_trainer):
+    trainer = make_trainer(problem.late_poison(12), num_train_epochs=1)
+    use_lhopt(trainer)
+    trainer.train()
+    assert {"lhopt/skipped-steps": 1, "step": 12} in trainer.state.log_history
+
+
+@pytest.mark.filterwarnings("error:.*LHOpt")
+def test_a_run_resumes_with_more_or_fewer_epochs_and_can_be_trained_again(problem, make_trainer, tmp_path):
+    def run(epochs, resume=None):
+        trainer = make_trainer(problem.rows(4), num_train_epochs=epochs, save_strategy="epoch")
+        optimizer = use_lhopt(trainer)
+        trainer.train(resume and str(tmp_path / f"checkpoint-{resume}"))
+        assert optimizer.steps == optimizer.total_steps == 4 * epochs
+        return trainer, optimizer
+
+    earlier = run(2)[1].history
+    assert run(5, resume=8)[1].history[: len(earlier)] == earlier
+    trainer, optimizer = run(4, resume=12)
+    trainer.train()
+    assert optimizer.steps == optimizer.total_steps == 32
+
+
+@pytest.fixture
+def validated(problem, make_trainer):
+    def make(names=None):
+        rows = [{"x": row} for row in problem.rows(2)]
+        held_out = {name: rows[index:] for index, name in enumerate(names)} if names else rows
+        trainer = make_trainer(problem.rows(4), held_out=held_out, eval_strategy="epoch", eval_on_start=True)
+        # The model has no labels, from which Trainer would tell that it returns a loss.
+        trainer.can_return_loss = True
+        return trainer
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("names", "keywords", "metric"), [(None, {}, "eval_loss"), ("ab", {"monitor": "b_loss"}, "eval_b_loss")]
+)
+def test_validation_during_training_is_reported(validated, reports, names, keywords, metric):
+    use_lhopt(trainer := validated(names), **keywords)
+    trainer.train()
+    logged = [(entry["step"], entry[metric]) for entry in trainer.state.log_history if metric in entry]
+    trainer.evaluate()
+    assert [step for step, _ in logged] == [0, 4, 8, 12]
+    assert reports == logged[1:]
+
+
+def test_a_validation_loss_that_is_not_there_is_named(validated):
+    use_lhopt(trainer := validated(), monitor="error")
+    with pytest.raises(ValueError, match=r"validation loss 'error' among the metrics .*'eval_loss'"):
+        trainer.train()
 
 
 def test_what_cannot_work_is_refused(problem, make_trainer, tmp_path):
