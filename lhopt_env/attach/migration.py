@@ -6,6 +6,15 @@ import numpy as np
 
 from lhopt_env.optim.rules.shampoo import REFRESH_STEPS
 
+# Settings that came later, at the values that give the same steps as before.
+_AS_THEY_WERE = {
+    "quick_start": False,
+    "refresh_steps": 10,
+    "largest_vocabulary": 4096,
+    "fade_below": 0,
+    "heuristics": {},
+}
+
 
 def from_format_1(run: dict[str, Any], identity: dict[str, Any]) -> dict[str, Any]:
     """That format held no settings but the rule and the actions, and took every stack of matrices for one."""
@@ -62,7 +71,7 @@ def from_format_1(run: dict[str, Any], identity: dict[str, Any]) -> dict[str, An
         and old["repeats"] | {"done": old["repeats"]["rate"] * old["repeats"]["watched"] >= 12},
     }
     return run | {
-        "settings": {"rule": identity["rule"], "actions": identity["actions"], "quick_start": False},
+        "settings": {"rule": identity["rule"], "actions": identity["actions"]} | _AS_THEY_WERE,
         "first_total_steps": identity["total_steps"],
         "order": None,
         "evaluation": {"record": {}, "statistics": {}, "best_buffers": {}},

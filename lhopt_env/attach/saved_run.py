@@ -74,6 +74,9 @@ def _settings_to_resume(run: dict[str, Any], own: OptimSettings) -> OptimSetting
     for key in _FIXED:
         if saved.get(key, named[key]) != named[key]:
             raise ValueError(f"The state was saved with {key}={saved[key]!r}, but this LHOpt has {named[key]!r}.")
+    if "clipping" not in saved and own.clipping == "normalise":
+        # Format 1 knew no normalising, so its moments are in the gradients' own unit.
+        saved = saved | {"clipping": "relative"}
     return OptimSettings.parse(**own.model_dump() | {k: v for k, v in saved.items() if k not in (*_FIXED, *_KEPT)})
 
 

@@ -19,8 +19,6 @@ from lhopt_env.optim.rules.base import Coefficients, Kernels, Rule
 from lhopt_env.optim.settings import OptimSettings
 
 SMALLEST_EPS = 1e-30
-# The fused kernel takes the gradient's divisor in float32.
-SMALLEST_FUSED_SCALE = 1e-30
 
 
 class UpdaterState(State):
@@ -190,7 +188,7 @@ def _fuse(bucket: Bucket, gradients: Gradients, table: np.ndarray, fused: dict[A
     """Leaves a bucket of Adam's to the fused kernel, if it can take it. That walks its tensors' memory in step."""
     rows, first = table.T.tolist(), bucket.params[0].weight
     laid_out = all(param.weight.is_contiguous() for param in bucket.params)
-    if not (laid_out and (first.is_cpu or first.is_cuda) and all(row[-1] > SMALLEST_FUSED_SCALE for row in rows)):
+    if not (laid_out and (first.is_cpu or first.is_cuda)):
         return False
     for param, gradient, numbers in zip(bucket.params, gradients, rows, strict=True):
         if gradient is not None:

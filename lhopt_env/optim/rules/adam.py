@@ -49,7 +49,8 @@ def fused_update(tensors: Sequence[tuple[Tensor, Tensor, Tensor, Tensor]], k: Co
     device = weights[0].device
     torch._fused_adamw_(
         weights,
-        gradients,
+        # The kernel's own scaling would overwrite the user's gradients.
+        gradients if k.scale == 1 else torch._foreach_mul(gradients, k.scale),
         momenta,
         variances,
         [],
@@ -62,5 +63,4 @@ def fused_update(tensors: Sequence[tuple[Tensor, Tensor, Tensor, Tensor]], k: Co
         eps=k.eps,
         amsgrad=False,
         maximize=False,
-        grad_scale=None if k.scale == 1 else torch.full((), 1 / k.scale, dtype=torch.float32, device=device),
     )

@@ -23,7 +23,7 @@ REFRESH_STEPS = 10
 # As they settle, the interval grows to this share of the steps so far, up to the setting `refresh_steps`.
 REFRESH_SHARE = 1 / 6
 # The gradients that enter the Gram matrices in an interval, or up to twice as many.
-GRAM_SAMPLES = 6
+GRAM_SAMPLES = 10
 # Updates that get new preconditioners in any case, since the first Gram matrices change fast.
 FIRST_REFRESHES = 4
 UPDATE_RMS = 0.2
@@ -207,14 +207,15 @@ class Shampoo(Rule):
                     )
         kernels.along_rows(_look_ahead, ahead, state["momentum"], k.mix)
         u = kernels.across_members(_precondition, *sides, each, *tensors[:2])
-        return self._at_fixed_size(u, state, k.mix).view(ahead.shape)
+        u = self._at_fixed_size(u, state, k.mix)
+        return u if self.matrices == 1 else u.view(ahead.shape)
 
     def _at_fixed_size(self, u: Tensor, state: dict[str, Tensor], mix: Tensor) -> Tensor:
         """`[matrices, weights]`. At its full size, a momentum that is dying away would go on pushing for ever."""
-        size = UPDATE_RMS * u.shape[1] ** 0.5
         norm = torch.linalg.vector_norm(u, dim=1, keepdim=True).clamp_(min=1e-30)
         if self.fade_below:
-            each = norm.view(-1, self.matrices, 1)
-            usual = state["usual_norm"].lerp_(each, (mix * USUAL_MIX)[..., None])
-            torch.maximum(each, usual * self.fade_below, out=each)
-        return u.div_(norm.div_(size))
+            each = norm if self.matrices == 1 else norm.view(-1, self.matrices)
+            usual = state["usual_norm"].view(each.shape)
+            usual.addcmul_(each - usual, mix, value=USUAL_MIX)
+            each.clamp_(min=usual * self.fade_below)
+        return u.mul_(norm.reciprocal_().mul_(UPDATE_RMS * u.shape[1] ** 0.5))

@@ -40,7 +40,7 @@ def test_the_rule_follows_its_formulas(shape, edges, longest, steps):
         weight.grad = torch.tensor(g)
         optimizer.step()
         y, z, mix = g @ q * norm(g) / norm(g @ q), p @ g * norm(g) / norm(p @ g), max(0.05, 1 / t)
-        if spacing := longest > 10 and t >= 72 and min(t // 36, 3):
+        if spacing := longest > 10 and t >= 120 and 2:
             mix = 0.05 * spacing**0.5 * (t % spacing == 0)
         left, right = left + mix * (y @ y.T - left), right + mix * (z.T @ z * mask - right)
         if t <= 4 or (t % 10 == 0 and t <= 120) or t in (133, 153):
