@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from lhopt_env.attach import saved_run
 from lhopt_env.attach.evaluation import Evaluation
 from lhopt_env.attach.groups import Ascent, Display, flattened, params_of, with_options
+from lhopt_env.attach.health import trouble
 from lhopt_env.attach.no_sync import reconcile
 from lhopt_env.attach.options import agent_and_settings, as_budget, check_group, given_settings
 from lhopt_env.attach.passes import BackwardPasses
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
 
 _ONLY = np.ones(1, dtype=bool)
 _INVALID = np.array([math.nan])
+_GOING_BADLY = "This LHOpt run is going badly"
 
 
 class LHOpt(torch.optim.Optimizer):
@@ -47,7 +49,7 @@ class LHOpt(torch.optim.Optimizer):
             batch-norm buffers be restored after an invalid step. A group's `lr` is its starting rate, and its
             `weight_decay` is kept.
         total_steps: The budget, in calls of `step`. Without one the run is open-ended: judge it under `averaged`.
-        lr: The starting rate. By default a hundredth of the RMS of the hidden weights.
+        lr: The starting rate. By default it follows from the RMS of the hidden weights.
         betas: The starting momentum and beta two.
         eps: Adam's epsilon, as in torch. By default it is relative to the size of the gradient.
         weight_decay: Decoupled, as in `torch.optim.AdamW`. By default the policy sets it.
@@ -303,6 +305,10 @@ class LHOpt(torch.optim.Optimizer):
                 **validation,
             }
         )
+        ascending = any(group.get("maximize") for group in self.param_groups)
+        if _GOING_BADLY not in self._warned and (found := trouble(self.history, self.policy, ascending)):
+            self._warned.add(_GOING_BADLY)
+            self._warn_once(f"{_GOING_BADLY}: {found}.")
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
