@@ -1,6 +1,6 @@
 """Stable-Baselines3's PPO, fed with whole cohorts of episodes that workers played."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from lhopt_env.policy.layout import Layout
 from lhopt_env.policy.network import TENSOR
 
 MINIBATCHES = 6
-IMITATION_STEPS = 3000
+IMITATION_STEPS, IMITATION_COPIES = 12_000, 6
 # An entry that hardly varied in the first episodes, such as the share of skipped steps, must not be blown up.
 SMALLEST_SPREAD = 0.05
 # The spread of the first moves, as a share of each action's largest. More explores further and wrecks more runs.
@@ -42,6 +42,19 @@ def _bell(centres: np.ndarray, factors: Sequence[np.ndarray], spread: float, mos
     pairs = zip(centres.T, factors, strict=True)
     logits = [-(((f - centre[:, None]) / (spread * min(f[-1], most))) ** 2) / 2 for centre, f in pairs]
     return torch.cat([torch.from_numpy(part).float().softmax(1) for part in logits], dim=1)
+
+
+def _vary(observations: np.ndarray, names: Sequence[str], rng: np.random.Generator) -> None:
+    """Swaps some scopes and trackers between runs, and adds noise. An empty scope stays empty.
+
+    The actor then learns the teacher's own reasons, and not what happens to go with them in these families.
+    """
+    parts = np.array([name if "hyperparameters/" in name else name.rpartition("/")[2] for name in names])
+    for part in np.unique(parts):
+        swapped = np.flatnonzero(rng.random(len(observations)) < 0.3)
+        observations[np.ix_(swapped, parts == part)] = observations[np.ix_(rng.permutation(swapped), parts == part)]
+    spreads = np.outer(0.5 * rng.random(len(observations)), observations.std(0))
+    observations += (observations != 0) * rng.normal(size=observations.shape) * spreads
 
 
 class Learner(PPO):
@@ -81,12 +94,16 @@ class Learner(PPO):
         seen = tensors[present[..., 0] > 0] if self.layout.row_width else seen
         self.policy.adopt({"centre": seen.mean(0), "spread": np.maximum(seen.std(0), SMALLEST_SPREAD)})
 
-    def imitate(self, batch: Sequence[Episodes], moves: np.ndarray) -> None:
-        """Fits the actor to a teacher's `[decisions, actions]` log-factors for the batch's observations."""
-        x = torch.from_numpy(np.concatenate([inputs(episodes) for episodes in batch]))
-        wanted, policy = _bell(moves, self.factors, IMITATING_SPREAD, ORDINARY_MOVE), self.policy
-        optimizer = torch.optim.AdamW(policy.parameters(), weight_decay=0.3)
-        steps = min(IMITATION_STEPS, len(x))
+    def imitate(self, batch: Sequence[Episodes], teacher: Callable[[np.ndarray], np.ndarray]) -> None:
+        """Fits the actor to a teacher, which takes `[decisions, entries]` to `[decisions, actions]` log-factors."""
+        seen = np.tile(np.concatenate([inputs(episodes) for episodes in batch]), (IMITATION_COPIES, 1))
+        names, rng = self.layout.observation_names(self.layout.tensors), np.random.default_rng(0)
+        observations = seen[:, : len(names)]
+        _vary(observations[len(seen) // IMITATION_COPIES :], names, rng)
+        x, policy = torch.from_numpy(seen), self.policy
+        wanted = _bell(teacher(observations), self.factors, IMITATING_SPREAD, ORDINARY_MOVE)
+        optimizer = torch.optim.AdamW(policy.parameters(), weight_decay=0.05)
+        steps = min(IMITATION_STEPS, len(x) // IMITATION_COPIES)
         for step in range(steps):
             optimizer.param_groups[0]["lr"] = 5e-3 * (1 - step / steps)
             rows = torch.randint(len(x), (256,))

@@ -1,46 +1,119 @@
-"""A simple controller for a new policy to imitate, so that PPO's episodes go into refining it."""
+"""A small controller for a new policy to imitate, so that PPO's episodes go into refining it.
+
+Its constants were found by `python -m lhopt_env.agents.search`.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
+# For each constant: its value, and the distance at which the search tries others.
+CONSTANTS: dict[str, tuple[float, float]] = {
+    # The log of the update size is steered to that of `update_size`, plus these times what they name.
+    "size": (-0.22, 0.2),
+    "size/growth": (-0.35, 0.12),
+    "size/length": (-0.28, 0.1),
+    "size/short": (0.3, 0.1),
+    "size/progress": (0.35, 0.3),
+    "size/update-cosine": (0.25, 0.08),
+    "size/weight-cosine": (0.1, 0.08),
+    "size/oscillation": (-0.3, 0.3),
+    "size/repeated": (-0.5, 0.3),
+    "size/memorising": (-0.35, 0.2),
+    "size/drop": (-0.08, 0.1),
+    # The logs of the roles' multipliers.
+    "embedding": (0.25, 0.35),
+    "embedding/size": (-0.45, 0.2),
+    "head": (0.75, 0.3),
+    "head/size": (-0.05, 0.12),
+    "vector": (-0.8, 0.4),
+    "vector/size": (-0.08, 0.12),
+    "role/update-cosine": (0.08, 0.1),
+    # The log of the multiplier of 1 - beta.
+    "momentum": (0.4, 0.22),
+    "momentum/length": (-0.2, 0.12),
+    "momentum/progress": (0.1, 0.3),
+    "momentum/oscillation": (-1.2, 0.5),
+    # The log of the weight decay's multiplier.
+    "decay": (0.0, 0.45),
+    "decay/growth": (-0.7, 0.25),
+    "decay/length": (-0.1, 0.25),
+    "decay/repeated": (2.3, 0.5),
+    "decay/whole-batch": (2.1, 0.6),
+    "decay/memorising": (0.3, 0.35),
+    "decay/weight-cosine": (-0.1, 0.2),
+}
 # The share of an error that one decision corrects. More settles sooner, and leaves less room to explore.
-RATE_GAIN = 0.7
-DECAY_GAIN = 0.5
-OTHER_GAIN = 0.2
-HEAD_RATE = 1.7
-# The update size falls with these powers of the weights' growth, and of the run's length over `USUAL_STEPS`.
-GROWTH_POWER, LENGTH_POWER, USUAL_STEPS = 0.6, 0.25, 500
-# Between these numbers of passes over the data, the decay rises to `MOST_DECAY` times its start.
-FEW_PASSES, MANY_PASSES, MOST_DECAY = 4, 40, 7
-# On repeated data a gradient that drops is being memorised away, and the decay rises with this power of the drop.
-DROP_POWER = 0.15
+RATE_GAIN, DECAY_GAIN, OTHER_GAIN = 0.6, 0.5, 0.3
+# Past the last of these lengths, nothing is known of how the best values go on.
+SHORT_STEPS, USUAL_STEPS, LONGEST_STEPS = 150, 500, 10_000
+# Cosines count by their log beyond these sizes, since in a large model a small one says as much.
+SMALL_UPDATE_COSINE, SMALL_WEIGHT_COSINE = 0.03, 0.05
+FEW_PASSES, MANY_PASSES = 4, 40
 
 
-def teach(observations: np.ndarray, names: Sequence[str], actions: Sequence[str], update_size: float) -> np.ndarray:
+def teach(
+    observations: np.ndarray,
+    names: Sequence[str],
+    actions: Sequence[str],
+    update_size: float,
+    constants: Mapping[str, Any] | None = None,
+) -> np.ndarray:
     """`[decisions, actions]` log-factors that hold lr |u| / |w| near `update_size`.
 
-    It accumulates as much as an update costs, and raises the decay when data repeats. A tracker that is missing counts
-    as neutral.
+    The size rises while gradients still point along the last update, and falls while they point back. Memorising shows
+    as a gradient that drops while larger weights would still lower the loss, and is answered with weight decay. A
+    tracker that is missing counts as neutral. Each of the `constants` may be `[decisions]`.
     """
     scopes = [name.partition("/")[2] for name in names if name.startswith("log-update-size/")]
     if not scopes or "lr" not in actions:
         raise ValueError("The setting 'imitate' needs the tracker 'log-update-size' and the action 'lr'.")
+    c = {name: value for name, (value, _) in CONSTANTS.items()} | dict(constants or {})
 
     def read(name: str, otherwise: float = 0.0) -> np.ndarray:
         return observations[:, names.index(name)] if name in names else np.full(len(observations), otherwise)
 
-    sizes, growths = (np.array([read(f"log-{what}/{s}") for s in scopes]) for what in ("update-size", "weight-growth"))
-    # The first scope that the model has; an empty one reads zero.
-    size = np.take_along_axis(sizes + GROWTH_POWER * growths, (sizes != 0).argmax(0)[None], 0)[0]
-    length = read("log-steps", math.log(USUAL_STEPS)) - math.log(USUAL_STEPS)
-    repeated = np.interp(read("log-planned-passes"), np.log([FEW_PASSES, MANY_PASSES]), [0, 1])
-    cost = read("log-update-cost")
-    moves = {action: -OTHER_GAIN * read(f"hyperparameters/{action}") for action in actions}
-    moves["lr-head"] = OTHER_GAIN * (math.log(HEAD_RATE) - read("hyperparameters/lr-head"))
-    moves["lr"] = RATE_GAIN * (math.log(update_size) - LENGTH_POWER * length - size)
-    decay = repeated * (math.log(MOST_DECAY) + DROP_POWER * read("gradient-drop"))
-    moves["weight-decay"] = DECAY_GAIN * (decay - read("hyperparameters/weight-decay"))
-    moves["gradient-accumulation"] = np.where(cost, 0.4 * (cost - read("hyperparameters/gradient-accumulation")), -0.5)
+    def leading(tracker: str) -> np.ndarray:
+        """In the first scope that the model has. An empty one reads zero."""
+        first = np.array([read(f"log-update-size/{scope}") != 0 for scope in scopes]).argmax(0)
+        return np.choose(first, [read(f"{tracker}/{scope}") for scope in scopes])
+
+    def wanted(what: str, terms: Mapping[str, np.ndarray]) -> np.ndarray:
+        return c[what] + sum(c[f"{what}/{name}"] * term for name, term in terms.items() if f"{what}/{name}" in c)
+
+    size, progress, log_steps = leading("log-update-size"), read("progress"), read("log-steps", math.log(USUAL_STEPS))
+    along, inward = (
+        np.arcsinh(leading(f"cosine-gradient-{what}") / small)
+        for what, small in (("update", SMALL_UPDATE_COSINE), ("weights", -SMALL_WEIGHT_COSINE))
+    )
+    passes, cost = read("log-planned-passes"), read("log-update-cost")
+    whole = np.clip(2 * (passes - log_steps) + 2, 0, 1) * (passes > 0)
+    drop = np.minimum(read("gradient-drop"), 3)
+    terms = {
+        "growth": leading("log-weight-growth"),
+        "length": np.minimum(log_steps - cost, math.log(LONGEST_STEPS)) - math.log(USUAL_STEPS),
+        "progress": progress - 0.3,
+        "short": np.maximum(math.log(SHORT_STEPS) - log_steps, 0),
+        # At first the cosines are positive at any rate. Later they answer to the cool-down, which they must not undo.
+        "update-cosine": along * np.minimum(10 * progress, 1 - progress),
+        "weight-cosine": inward,
+        "oscillation": np.maximum(-leading("cosine-consecutive-gradients") - 0.2, 0),
+        "repeated": np.interp(passes, np.log([FEW_PASSES, MANY_PASSES]), [0, 1]) * (1 - whole),
+        "whole-batch": whole * inward.clip(0, 1),
+        "memorising": drop * inward.clip(0, 1),
+        "drop": drop,
+    }
+    targets = {"momentum": wanted("momentum", terms), "weight-decay": wanted("decay", terms)}
+    for role in ("embedding", "head", "vector"):
+        own = read(f"log-update-size/{role}")
+        gap = np.clip(own - read(f"hyperparameters/lr-{role}") - size, -3, 3)
+        lead = np.arcsinh(read(f"cosine-gradient-update/{role}") / SMALL_UPDATE_COSINE) - along
+        targets[f"lr-{role}"] = (own != 0) * (c[role] + c[f"{role}/size"] * gap + c["role/update-cosine"] * lead)
+    moves = {action: OTHER_GAIN * (targets.get(action, 0) - read(f"hyperparameters/{action}")) for action in actions}
+    moves["lr"] = RATE_GAIN * (math.log(update_size) + wanted("size", terms) - size) * (size != 0)
+    moves["weight-decay"] = DECAY_GAIN * (targets["weight-decay"] - read("hyperparameters/weight-decay"))
+    batches = cost * (0.6 + 0.5 * progress) - read("hyperparameters/gradient-accumulation")
+    moves["gradient-accumulation"] = np.where(cost, 0.5 * batches, -0.5)
     return np.stack([moves[action] for action in actions], axis=1)

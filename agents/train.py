@@ -144,10 +144,9 @@ class Training:
             learner.calibrate(batch)
             tally.calibrated = True
             if recipe.imitate:
-                observations = np.concatenate([episodes.observations for episodes in batch])
-                layout, rows = learner.layout, learner.layout.tensors
-                moves = teach(observations, layout.observation_names(rows), layout.action_names(rows), recipe.imitate)
-                learner.imitate(batch, moves)
+                layout, rows, size = learner.layout, learner.layout.tensors, recipe.imitate
+                names, actions = layout.observation_names(rows), layout.action_names(rows)
+                learner.imitate(batch, lambda observations: teach(observations, names, actions, size))
             return
         learner.update(batch, 1 - self.progress)
         tally.updates += 1
