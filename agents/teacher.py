@@ -12,10 +12,11 @@ import numpy as np
 # For each constant: its value, and the distance at which the search tries others.
 CONSTANTS: dict[str, tuple[float, float]] = {
     # The log of the update size is steered to that of `update_size`, plus these times what they name.
-    "size": (-0.22, 0.2),
-    "size/growth": (-0.35, 0.12),
+    "size": (0.0, 0.2),
+    "size/growth": (-0.38, 0.12),
     "size/length": (-0.28, 0.1),
     "size/short": (0.3, 0.1),
+    "size/shallow": (0.65, 0.15),
     "size/progress": (0.35, 0.3),
     "size/update-cosine": (0.25, 0.08),
     "size/weight-cosine": (0.1, 0.08),
@@ -52,6 +53,8 @@ SHORT_STEPS, USUAL_STEPS, LONGEST_STEPS = 150, 500, 10_000
 # Cosines count by their log beyond these sizes, since in a large model a small one says as much.
 SMALL_UPDATE_COSINE, SMALL_WEIGHT_COSINE = 0.03, 0.05
 FEW_PASSES, MANY_PASSES = 4, 40
+# A model with fewer matrices is closer to linear, and bears larger steps.
+DEEP = 5
 
 
 def teach(
@@ -94,6 +97,7 @@ def teach(
     terms = {
         "growth": leading("log-weight-growth"),
         "length": np.minimum(log_steps - cost, math.log(LONGEST_STEPS)) - math.log(USUAL_STEPS),
+        "shallow": np.maximum(math.log(DEEP) - read("log-matrices", math.log(DEEP)), 0),
         "progress": progress - 0.3,
         "short": np.maximum(math.log(SHORT_STEPS) - log_steps, 0),
         # At first the cosines are positive at any rate. Later they answer to the cool-down, which they must not undo.

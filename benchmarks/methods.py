@@ -10,7 +10,7 @@ from typing import Any
 import cloudpickle
 
 from lhopt_env.benchmarks.identity import digest, source_hash
-from lhopt_env.benchmarks.measure import Ladder, typical_loss
+from lhopt_env.benchmarks.measure import BUDGETS, Ladder, typical_loss
 from lhopt_env.benchmarks.peers import RECIPES
 from lhopt_env.benchmarks.runner import Runner
 from lhopt_env.benchmarks.runs import FRESH_SEEDS, Outcome, Run
@@ -59,7 +59,13 @@ class Bench:
     def first_rate(self, task: str) -> float:
         return self.tasks[task].lr or suite_of(task).start
 
-    async def ladder(self, task: str) -> Ladder:
+    async def ladder(self, task: str, outcomes: Sequence[Outcome] = ()) -> Ladder:
+        """The suite's rungs. Where one of `outcomes` beats them all, every rung of `BUDGETS`."""
+        ladder = await self._rungs(task, suite_of(task).budgets)
+        beaten = any(outcome.loss is not None and outcome.loss < ladder.losses[-1] for outcome in outcomes)
+        return await self._rungs(task, BUDGETS) if beaten and ladder.fault is None else ladder
+
+    async def _rungs(self, task: str, budgets: Sequence[float]) -> Ladder:
         suite = suite_of(task)
 
         async def rung(budget: float) -> tuple[float, float]:
@@ -67,8 +73,8 @@ class Bench:
             outcomes = await self.runner.outcomes(run, suite.scoring_seeds)
             return run.settings["lr"], typical_loss([outcome.loss for outcome in outcomes])
 
-        rates, losses = zip(*await asyncio.gather(*map(rung, suite.budgets)), strict=True)
-        return Ladder(suite.budgets, rates, losses)
+        rates, losses = zip(*await asyncio.gather(*map(rung, budgets)), strict=True)
+        return Ladder(budgets, rates, losses)
 
     def scoring_seeds(self, task: str, fresh: bool = False) -> tuple[int, ...]:
         seeds = suite_of(task).scoring_seeds[: self.seeds]

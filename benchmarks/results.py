@@ -162,7 +162,8 @@ async def _entry(bench: Bench, task: str, name: str, timed: bool) -> Entry:
     method, runner = METHODS[name], bench.runner
     seeds = bench.scoring_seeds(task, fresh=method.group == "instrument")
     choice, timed = await method.plan(bench, task), timed and method.is_timed
-    outcomes, ladder = await runner.outcomes(choice.run, seeds, timed), await bench.ladder(task)
+    outcomes = await runner.outcomes(choice.run, seeds, timed)
+    ladder = await bench.ladder(task, outcomes)
     runs = [score(ladder, seed, outcome) for seed, outcome in zip(seeds, outcomes, strict=True)]
     seconds = ratio = None
     if timed:
@@ -174,9 +175,10 @@ async def _entry(bench: Bench, task: str, name: str, timed: bool) -> Entry:
 
 
 async def judge_task(bench: Bench, task: str, methods: Sequence[str], timed: bool) -> TaskResult:
-    ladder, entries = await asyncio.gather(
+    _, entries = await asyncio.gather(
         bench.ladder(task), asyncio.gather(*(_entry(bench, task, name, timed) for name in methods))
     )
+    ladder = await bench.ladder(task, [run.outcome for entry in entries for run in entry.runs])
     about = bench.tasks[task]
     by_name = dict(zip(methods, entries, strict=True))
     return TaskResult(task, split_of(task), about.steps, about.weights, ladder, ladder.fault, ladder.overfits, by_name)

@@ -13,6 +13,7 @@ class Suite:
 
     Attributes:
         methods: What is run unless others are asked for.
+        budgets: The rungs that every ladder has. The last of `BUDGETS` costs as much as all others together.
         start: The rate at which AdamW's grid at 1x begins, unless the task names one.
     """
 
@@ -25,7 +26,7 @@ class Suite:
 
 
 SUITES = {
-    "smoke": Suite(("digits-conv", "docs-gru"), ("policy", "adamw-1e-3", "adamw", "muon"), BUDGETS[:-1]),
+    "smoke": Suite(("digits-conv", "docs-gru"), ("policy", "adamw-1e-3", "adamw", "muon")),
     "standard": Suite((*DEVELOPMENT, *TEST), ("policy", "peers"), BUDGETS[:-1]),
     "wild": Suite((*WILD_DEVELOPMENT, *WILD_TEST), ("policy", "adamw-1e-3", "adamw", "soap"), start=16e-3),
     # AdamW is scored on the one seed that it was tuned on, which favours it.

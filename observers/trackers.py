@@ -92,6 +92,7 @@ RUN = (
     "progress",
     "log-steps",
     "log-parameters",
+    "log-matrices",
     "log-update-cost",
     "log-structure",
     "loss-trend",

@@ -19,7 +19,16 @@ from lhopt_env.optim.control.hyperparameters import Hyperparameters
 from lhopt_env.optim.gradients import Accumulator, Clipper, gradient_norms, sharded_norms, zero_rows
 from lhopt_env.optim.heuristics.base import Evidence, Heuristic
 from lhopt_env.optim.invalid.counts import InvalidSteps
-from lhopt_env.optim.params import USUAL_RMS, Gradients, Param, squared_norms, telling_sizes, trainable_size, typical
+from lhopt_env.optim.params import (
+    USUAL_RMS,
+    Gradients,
+    Param,
+    squared_norms,
+    telling_sizes,
+    trainable_matrices,
+    trainable_size,
+    typical,
+)
 from lhopt_env.optim.rules.base import PLAIN, Kernels
 from lhopt_env.optim.settings import OptimSettings
 from lhopt_env.optim.statistics import Statistics
@@ -155,6 +164,7 @@ class InnerOptimizer:
         run = self.trends.readings() | {
             **clock.readings(),
             "log-parameters": math.log(trainable_size(self.params)) * self._ones,
+            "log-matrices": math.log(max(1, trainable_matrices(self.params))) * self._ones,
             "log-update-cost": math.log1p(self.settings.update_cost) * self._ones,
             "clipped-share": self.clipper.clipped_share,
             "skipped-share": self.invalid.state.in_window / np.maximum(clock.state.window_steps, 1),

@@ -205,6 +205,11 @@ def membership(params: Sequence[Param], scope: str | None) -> np.ndarray:
     return inside
 
 
+def trainable_matrices(params: Sequence[Param]) -> int:
+    """A measure of depth. A table of one column is a bias, and does not count."""
+    return sum(param.trainable and param.role != "vector" and param.matrix[1] > 1 for param in params)
+
+
 def trainable_size(params: Sequence[Param]) -> int:
     return max(1, sum(param.size for param in params if param.trainable))
 

@@ -59,6 +59,7 @@ def test_a_run_reports_the_step_that_it_really_took(make_task, rule):
         "activations/0/p90": np.percentile(output, 90),
         "progress": 6 / 66,
         "log-steps": np.log(66),
+        "log-matrices": np.log(sum(p.ndim > 1 for p in job.model.parameters())),
         "log-parameters": np.log(sum(p.numel() for p in job.model.parameters())),
         "loss-trend": 2 * (now - before) / (now + before),
         "loss-fall": 2 * (first - now) / (now + first),
