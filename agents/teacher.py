@@ -1,6 +1,6 @@
 """A small controller for a new policy to imitate, so that PPO's episodes go into refining it.
 
-Its constants were found by `python -m lhopt_env.agents.search`.
+Its constants come from `python -m lhopt_env.agents.search`, adjusted on the benchmarks' development tasks.
 """
 
 import math

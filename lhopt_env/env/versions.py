@@ -15,15 +15,22 @@ V1 = {
     "observers": (
         *("log-update-size", "log-weight-growth", "log-noise-scale", "log-momentum-gradient-ratio"),
         *("cosine-gradient-momentum", "cosine-gradient-update", "cosine-gradient-weights"),
-        *("cosine-consecutive-gradients", "progress", "log-steps", "log-update-cost", "log-structure"),
-        *("gradient-trend", "gradient-fall", "gradient-drop", "gradient-spread"),
+        *("cosine-consecutive-gradients", "progress", "log-steps", "log-matrices", "log-update-cost"),
+        *("log-structure", "gradient-trend", "gradient-fall", "gradient-drop", "gradient-spread"),
         *("log-passes", "log-planned-passes", "log-weights-per-example", "hyperparameters"),
     ),
-    "relative_decay": 0.003,
-    "most_decay": 12.0,
-    "balance_embeddings": True,
-    "protect_pretrained": True,
     "stand_ins": True,
+    "clipping": "normalise",
+    "refresh_steps": 60,
+    "largest_vocabulary": 256,
+    "fade_below": 0.5,
+    "relative_lr": 0.05,
+    "relative_decay": 0.003,
+    "most_decay": 30.0,
+    "balance_embeddings": True,
+    "damp_dominant": True,
+    "protect_pretrained": True,
+    "heuristics": {"dominance": 2.2, "every_step": 2.0, "enough_passes": 4.0, "longest_pass": 0.3},
 }
 
 

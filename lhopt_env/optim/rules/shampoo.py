@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,6 +54,12 @@ def inverse_root(matrices: Tensor) -> Tensor:
             z = torch.bmm(factor, z)
         y = torch.bmm(y, factor) if lowest < 0.999 else y
     return z / scale.sqrt()
+
+
+@cache
+def _scalars(dtype: torch.dtype, device: torch.device) -> tuple[Tensor, ...]:
+    """Zero, and the least divisor. On a small matrix, making a tensor of a Python number costs as much as using it."""
+    return torch.tensor([0, 1e-30], dtype=dtype, device=device).unbind()
 
 
 def _norms(x: Tensor) -> Tensor:
@@ -212,10 +219,10 @@ class Shampoo(Rule):
 
     def _at_fixed_size(self, u: Tensor, state: dict[str, Tensor], mix: Tensor) -> Tensor:
         """`[matrices, weights]`. At its full size, a momentum that is dying away would go on pushing for ever."""
-        norm = torch.linalg.vector_norm(u, dim=1, keepdim=True).clamp_(min=1e-30)
+        norm, (zero, least) = torch.linalg.vector_norm(u, dim=1, keepdim=True), _scalars(u.dtype, u.device)
+        each = norm if self.matrices == 1 else norm.view(-1, self.matrices)
         if self.fade_below:
-            each = norm if self.matrices == 1 else norm.view(-1, self.matrices)
-            usual = state["usual_norm"].view(each.shape)
-            usual.addcmul_(each - usual, mix, value=USUAL_MIX)
-            each.clamp_(min=usual * self.fade_below)
-        return u.mul_(norm.reciprocal_().mul_(UPDATE_RMS * u.shape[1] ** 0.5))
+            usual = state["usual_norm"].view_as(each)
+            least = torch.add(least, usual.addcmul_(each - usual, mix, value=USUAL_MIX), alpha=self.fade_below)
+        torch.maximum(each, least, out=each)
+        return torch.addcdiv(zero, u, norm, value=UPDATE_RMS * u.shape[1] ** 0.5, out=u)

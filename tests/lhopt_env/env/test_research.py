@@ -113,8 +113,8 @@ def test_a_population_cannot_leave_resetting_to_its_user(task):
         gym.make_vec("LHOpt-v0", 2, task=task, autoreset_mode=AutoresetMode.DISABLED)
 
 
-def test_version_one_is_the_environment_of_the_released_default_policy(task, play):
-    policy = Policy.load(Path(__file__).parents[2] / "released/988d40c/shampoo.safetensors")
+def test_version_one_is_the_environment_of_the_default_policy_that_came_with_it(task, play):
+    policy = Policy.load(Path(__file__).parents[2] / "released/formats-2/shampoo.safetensors")
     ours, theirs = gym.make("LHOpt-v1", task=task), policy.make_env(task=task)
     assert ours.unwrapped.observation_names == theirs.unwrapped.observation_names
     assert np.array_equal(play(ours)[0], play(theirs)[0])
