@@ -58,10 +58,11 @@ class Player:
             actions[member, rate] = 2 * neutral[rate] if member % 2 else 0
         return actions
 
-    def play(self, weights: dict[str, np.ndarray], label: str, index: int) -> Episodes:
-        """The run's `index`-th cohort, on an entry of the mixture. Its yardsticks are not learned from."""
+    def play(self, weights: dict[str, np.ndarray] | None, label: str, index: int) -> Episodes:
+        """The run's `index`-th cohort, on an entry of the mixture. Without `weights` the teacher plays it."""
         recipe, envs, first = self.recipe, self._envs, self.recipe.yardsticks
-        rng, policy = np.random.default_rng([recipe.seed, index]), Policy(recipe.policy_settings(), weights)
+        policy = recipe.make_teacher() if weights is None else Policy(recipe.policy_settings(), weights)
+        rng = np.random.default_rng([recipe.seed, index])
         self._population.configure(task=self._sources[label], update_cost=float(rng.choice(recipe.update_costs)))
         envs.seed(int(rng.integers(TRAINING_SEEDS)))
         observations, infos = envs.reset(), envs.reset_infos
@@ -103,6 +104,6 @@ def _player(recipe: bytes, device: str) -> Player:
     return Player(pickle.loads(recipe), device)
 
 
-def play_cohort(recipe: bytes, device: str, weights: dict[str, np.ndarray], label: str, index: int) -> Episodes:
+def play_cohort(recipe: bytes, device: str, weights: dict[str, np.ndarray] | None, label: str, index: int) -> Episodes:
     """`recipe` is pickled, so that a worker knows it again, with the user's own objects in it."""
     return _player(recipe, device).play(weights, label, index)

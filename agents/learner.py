@@ -1,6 +1,6 @@
 """Stable-Baselines3's PPO, fed with whole cohorts of episodes that workers played."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Sequence
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from stable_baselines3.common.type_aliases import RolloutBufferSamples
 from lhopt_env.agents.episodes import STANDING_ENTRIES, Episodes
 from lhopt_env.agents.network import CohortPolicy, inputs
 from lhopt_env.agents.recipe import Recipe
+from lhopt_env.agents.teacher import Teacher, bell
 from lhopt_env.policy.layout import Layout
 from lhopt_env.policy.network import TENSOR
 
@@ -22,8 +23,6 @@ IMITATION_STEPS, IMITATION_COPIES = 12_000, 6
 SMALLEST_SPREAD = 0.05
 # The spread of the first moves, as a share of each action's largest. More explores further and wrecks more runs.
 FIRST_SPREAD = 0.6
-# The same around a teacher's moves. The rate's largest move is for emergencies, so it counts as no more than 0.8.
-IMITATING_SPREAD, ORDINARY_MOVE = 0.45, 0.8
 
 
 class EpisodeBuffer(RolloutBuffer):
@@ -35,13 +34,6 @@ class EpisodeBuffer(RolloutBuffer):
         for hand in np.array_split(np.random.permutation(len(episodes)), min(MINIBATCHES, len(episodes))):  # noqa: NPY002
             rows = np.concatenate([episodes[index] for index in hand])
             yield RolloutBufferSamples(*(self.to_torch(column[rows, 0]) for column in columns))
-
-
-def _bell(centres: np.ndarray, factors: Sequence[np.ndarray], spread: float, most: float = np.inf) -> torch.Tensor:
-    """`[decisions, moves]`: each action's probabilities, bell-shaped around `[decisions, actions]` log-factors."""
-    pairs = zip(centres.T, factors, strict=True)
-    logits = [-(((f - centre[:, None]) / (spread * min(f[-1], most))) ** 2) / 2 for centre, f in pairs]
-    return torch.cat([torch.from_numpy(part).float().softmax(1) for part in logits], dim=1)
 
 
 def _vary(observations: np.ndarray, names: Sequence[str], rng: np.random.Generator) -> None:
@@ -85,7 +77,7 @@ class Learner(PPO):
         self.set_logger(logger)
         for prefix, factors in (("", layout.factors), (TENSOR, layout.tensor_factors)):
             if factors:
-                first = _bell(np.zeros((1, len(factors))), factors, FIRST_SPREAD)[0].log().numpy()
+                first = np.log(np.concatenate(bell(np.zeros((1, len(factors))), factors, FIRST_SPREAD), axis=1)[0])
                 self.policy.adopt({f"{prefix}{len(recipe.layers)}.bias": first})
 
     def calibrate(self, batch: Sequence[Episodes]) -> None:
@@ -94,15 +86,15 @@ class Learner(PPO):
         seen = tensors[present[..., 0] > 0] if self.layout.row_width else seen
         self.policy.adopt({"centre": seen.mean(0), "spread": np.maximum(seen.std(0), SMALLEST_SPREAD)})
 
-    def imitate(self, batch: Sequence[Episodes], teacher: Callable[[np.ndarray], np.ndarray]) -> None:
-        """Fits the actor to a teacher, which takes `[decisions, entries]` to `[decisions, actions]` log-factors."""
+    def imitate(self, batch: Sequence[Episodes], teacher: Teacher) -> None:
+        """Fits the actor to the teacher, on its episodes and on variations of them."""
         seen = np.tile(np.concatenate([inputs(episodes) for episodes in batch]), (IMITATION_COPIES, 1))
         names, rng = self.layout.observation_names(self.layout.tensors), np.random.default_rng(0)
         observations = seen[:, : len(names)]
         _vary(observations[len(seen) // IMITATION_COPIES :], names, rng)
         x, policy = torch.from_numpy(seen), self.policy
-        wanted = _bell(teacher(observations), self.factors, IMITATING_SPREAD, ORDINARY_MOVE)
-        optimizer = torch.optim.AdamW(policy.parameters(), weight_decay=0.05)
+        wanted = torch.from_numpy(np.concatenate(teacher.probabilities(observations), axis=1))
+        optimizer = torch.optim.AdamW(policy.parameters(), weight_decay=0.05, fused=True)
         steps = min(IMITATION_STEPS, len(x) // IMITATION_COPIES)
         for step in range(steps):
             optimizer.param_groups[0]["lr"] = 5e-3 * (1 - step / steps)

@@ -42,14 +42,14 @@ def _references(value: Any) -> list[str]:
     return [entry for entry in (value if isinstance(value, list | tuple) else [value]) if is_reference(entry)]
 
 
-def _with_recipes(flags: dict[str, Any], within: tuple[Path, ...] = ()) -> dict[str, Any]:
+def with_recipes(flags: dict[str, Any], within: tuple[Path, ...] = ()) -> dict[str, Any]:
     """The flags over the recipe that they name, which may name another in its turn."""
     if not flags.get("recipe"):
         return _as_lists(flags)
     path = find_recipe(flags["recipe"])
     if path.resolve() in within:
         raise ValueError(f"The recipe {path} leads back to itself.")
-    below = _with_recipes(read_recipe(path), (*within, path.resolve()))
+    below = with_recipes(read_recipe(path), (*within, path.resolve()))
     beaten = {key for pair in _ALTERNATIVES if any(flags.get(key) for key in pair) for key in pair}
     if flags.get("start_from"):
         # The policy brings these, all but the user's own objects, which it needs again.
@@ -93,7 +93,7 @@ def _from_checkpoint(state: dict[str, Any], given: dict[str, Any], flags: dict[s
 
 
 def make_plan(flags: dict[str, Any]) -> Plan:
-    typed = _with_recipes(flags)
+    typed = with_recipes(flags)
     references = {key: _references(typed[key]) for key in typed.keys() & OWN}
     given, state = load_references(typed), None
     # A misspelt key is named before a missing one.

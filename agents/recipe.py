@@ -1,11 +1,15 @@
 """The settings of `lhopt train`: its flags, and the keys of a TOML recipe."""
 
+import json
 import tomllib
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator
+from pydantic import Field, FiniteFloat, NonNegativeFloat, PositiveInt, field_validator
 
+from lhopt_env.agents.teacher import CONSTANTS, Teacher
+from lhopt_env.names import unknown
+from lhopt_env.policy.layout import Layout
 from lhopt_env.policy.own import for_agent, name_of
 from lhopt_env.policy.settings import PolicySettings
 from lhopt_env.settings import Settings
@@ -37,6 +41,8 @@ class Recipe(PolicySettings):
     """With start_from, end by comparing the policy with its start on so many new seeds. 0 leaves that out."""
     imitate: float | None = Field(None, gt=0)
     """Before PPO, imitate a controller that starts lr |u| / |w| at this value in a run of 500 steps."""
+    teacher: dict[str, FiniteFloat] = Field(default_factory=dict)
+    """That controller's constants, where they differ from those in agents/teacher.py. As a flag, in JSON."""
     seed: int = Field(0, ge=0)
     """Decides the tasks and the agent's own random numbers."""
     cohort_size: int = Field(24, ge=3, le=100_000)
@@ -70,6 +76,18 @@ class Recipe(PolicySettings):
         if seeds == 1:
             raise ValueError("The setting 'compare' needs at least 2 seeds to tell a gain from noise.")
         return seeds
+
+    @field_validator("teacher", mode="before")
+    @classmethod
+    def _teacher(cls, constants: Any) -> Any:
+        constants = json.loads(constants) if isinstance(constants, str) else constants
+        for name in constants.keys() - CONSTANTS.keys() if isinstance(constants, dict) else ():
+            raise unknown("constant of the teacher", name, CONSTANTS)
+        return constants
+
+    def make_teacher(self) -> Teacher:
+        assert self.imitate is not None
+        return Teacher(Layout(self), self.imitate, self.teacher)
 
     def policy_settings(self) -> PolicySettings:
         return PolicySettings(**for_agent(self))

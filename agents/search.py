@@ -15,8 +15,9 @@ import gymnasium as gym
 import numpy as np
 
 from lhopt_env import Family, Task
+from lhopt_env.agents.plan import with_recipes
 from lhopt_env.agents.process import prepare_process
-from lhopt_env.agents.recipe import Recipe, find_recipe, read_recipe
+from lhopt_env.agents.recipe import Recipe
 from lhopt_env.agents.teacher import CONSTANTS, teach
 from lhopt_env.integrations.sb3 import standardise
 from lhopt_env.policy.layout import Layout
@@ -38,8 +39,8 @@ def search(recipe: Recipe, minutes: float, cohorts: float = np.inf) -> dict[str,
         return dataclasses.replace(task, lr=None, steps=min(task.steps, LONGEST_RUN))
 
     own: dict[str, Any] = {"task": Family(draw), "action_type": "continuous", "shared": True}
-    envs = gym.make_vec("LHOpt-v0", MEMBERS, **recipe.env_keywords("cpu") | own)
-    centre, distances = np.array(list(CONSTANTS.values())).T
+    envs = gym.make_vec(gym.spec("LHOpt-v0"), MEMBERS, **recipe.env_keywords("cpu") | own)
+    centre, distances = np.array([(recipe.teacher.get(name, c), d) for name, (c, d) in CONSTANTS.items()]).T
     observations, path, end = envs.reset(seed=recipe.seed)[0], list[np.ndarray](), time.monotonic() + 60 * minutes
     while not path or (len(path) < cohorts and time.monotonic() < end):
         noise = rng.normal(size=(MEMBERS // 2, len(centre)))
@@ -62,7 +63,9 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=20)
     options = parser.parse_args()
     prepare_process()
-    print(json.dumps(search(Recipe.parse(**read_recipe(find_recipe(options.recipe))), options.minutes), indent=1))
+    values = with_recipes({"recipe": options.recipe})
+    recipe = Recipe.parse(**{key: value for key, value in values.items() if key in Recipe.model_fields})
+    print(json.dumps(search(recipe, options.minutes), indent=1))
 
 
 if __name__ == "__main__":

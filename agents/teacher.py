@@ -8,6 +8,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from scipy.special import softmax
+
+from lhopt_env.policy.layout import Layout
 
 # For each constant: its value, and the distance at which the search tries others.
 CONSTANTS: dict[str, tuple[float, float]] = {
@@ -20,9 +23,9 @@ CONSTANTS: dict[str, tuple[float, float]] = {
     "size/progress": (0.35, 0.3),
     "size/update-cosine": (0.25, 0.08),
     "size/weight-cosine": (0.1, 0.08),
-    "size/oscillation": (-0.3, 0.3),
-    "size/repeated": (-0.5, 0.3),
-    "size/memorising": (-0.35, 0.2),
+    "size/oscillation": (-0.45, 0.3),
+    "size/repeated": (-0.4, 0.3),
+    "size/memorising": (-0.2, 0.2),
     "size/drop": (-0.08, 0.1),
     # The logs of the roles' multipliers.
     "embedding": (0.25, 0.35),
@@ -36,14 +39,14 @@ CONSTANTS: dict[str, tuple[float, float]] = {
     "momentum": (0.4, 0.22),
     "momentum/length": (-0.2, 0.12),
     "momentum/progress": (0.1, 0.3),
-    "momentum/oscillation": (-1.2, 0.5),
+    "momentum/oscillation": (-1.7, 0.5),
     # The log of the weight decay's multiplier.
     "decay": (0.0, 0.45),
     "decay/growth": (-0.7, 0.25),
     "decay/length": (-0.1, 0.25),
-    "decay/repeated": (2.3, 0.5),
-    "decay/whole-batch": (2.1, 0.6),
-    "decay/memorising": (0.3, 0.35),
+    "decay/repeated": (1.6, 0.5),
+    "decay/whole-batch": (1.85, 0.6),
+    "decay/memorising": (0.4, 0.35),
     "decay/weight-cosine": (-0.1, 0.2),
 }
 # The share of an error that one decision corrects. More settles sooner, and leaves less room to explore.
@@ -55,6 +58,9 @@ SMALL_UPDATE_COSINE, SMALL_WEIGHT_COSINE = 0.03, 0.05
 FEW_PASSES, MANY_PASSES = 4, 40
 # A model with fewer matrices is closer to linear, and bears larger steps.
 DEEP = 5
+# Exploring moves spread by this share of an action's largest, or of an ordinary move if that is less.
+# More noise gives PPO more to learn from, and teaches it rates that are too low for a run without noise.
+SPREAD, ORDINARY_MOVE = 0.45, 0.6
 
 
 def teach(
@@ -121,3 +127,24 @@ def teach(
     batches = cost * (0.6 + 0.5 * progress) - read("hyperparameters/gradient-accumulation")
     moves["gradient-accumulation"] = np.where(cost, 0.5 * batches, -0.5)
     return np.stack([moves[action] for action in actions], axis=1)
+
+
+def bell(centres: np.ndarray, factors: Sequence[np.ndarray], spread: float, most: float = np.inf) -> list[np.ndarray]:
+    """For each action, `[decisions, moves]` probabilities that are bell-shaped around `[decisions, actions]`."""
+    logits = (
+        -(((f - c[:, None]) / (spread * min(f[-1], most))) ** 2) / 2 for c, f in zip(centres.T, factors, strict=True)
+    )
+    return [softmax(part, axis=1).astype(np.float32) for part in logits]
+
+
+class Teacher:
+    """The controller as a policy that explores."""
+
+    def __init__(self, layout: Layout, update_size: float, constants: Mapping[str, float]) -> None:
+        self._layout, self._update_size, self._constants = layout, update_size, constants
+
+    def probabilities(self, observations: np.ndarray) -> list[np.ndarray]:
+        layout, rows = self._layout, self._layout.tensors
+        names, actions = layout.observation_names(rows), layout.action_names(rows)
+        moves = teach(observations, names, actions, self._update_size, self._constants)
+        return bell(moves, layout.log_factors(rows), SPREAD, ORDINARY_MOVE)

@@ -24,7 +24,6 @@ from lhopt_env.agents.episodes import Episodes, play_cohort
 from lhopt_env.agents.learner import Learner
 from lhopt_env.agents.plan import Plan, make_plan
 from lhopt_env.agents.recipe import Recipe
-from lhopt_env.agents.teacher import teach
 from lhopt_env.agents.workers import WorkerLost, Workers, open_workers
 from lhopt_env.environment import LHOptEnv
 from lhopt_env.files import check_writable
@@ -111,8 +110,8 @@ class Training:
         while True:
             while len(jobs) < BACKLOG * workers.count:
                 label = self.draw(index := tally.cohorts + len(jobs))
-                arguments = (self.pickled, self.settings.device, self.learner.policy.export(), label, index)
-                jobs[workers.submit(play_cohort, *arguments)] = label
+                weights = None if self.recipe.imitate and not tally.calibrated else self.learner.policy.export()
+                jobs[workers.submit(play_cohort, self.pickled, self.settings.device, weights, label, index)] = label
             awaited = list(jobs)[: 1 if self.recipe.episodes else None]
             while self._save_due or not wait(awaited, 1, FIRST_COMPLETED).done:
                 if self._save_due:
@@ -144,9 +143,7 @@ class Training:
             learner.calibrate(batch)
             tally.calibrated = True
             if recipe.imitate:
-                layout, rows, size = learner.layout, learner.layout.tensors, recipe.imitate
-                names, actions = layout.observation_names(rows), layout.action_names(rows)
-                learner.imitate(batch, lambda observations: teach(observations, names, actions, size))
+                learner.imitate(batch, recipe.make_teacher())
             return
         learner.update(batch, 1 - self.progress)
         tally.updates += 1
