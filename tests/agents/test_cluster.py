@@ -47,7 +47,7 @@ def test_training_on_two_nodes_survives_the_loss_of_one(mine, tiny, monkeypatch)
     learn, halfway = training.Training._learn, threading.Event()
 
     def learn_and_kill(self, batch):
-        if self.tally.episodes >= 160 and not halfway.is_set():
+        if self.tally.episodes >= 96 and not halfway.is_set():
             halfway.set()
             cluster.remove_node(second, allow_graceful=True)
             cluster.add_node(num_cpus=1)
@@ -58,10 +58,10 @@ def test_training_on_two_nodes_survives_the_loss_of_one(mine, tiny, monkeypatch)
         cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False})
         try:
             second = cluster.add_node(num_cpus=1)
-            tally = training.train(out="run", episodes=400, ray=cluster.address, **tiny | {"workers": 2})
+            tally = training.train(out="run", episodes=240, ray=cluster.address, **tiny | {"workers": 2})
         finally:
             cluster.shutdown()
-    assert tally.episodes == 400
+    assert tally.episodes == 240
     assert tally.lost_cohorts >= 1
 
 

@@ -35,3 +35,9 @@ def test_the_search_moves_the_update_size_towards_a_better_one(make_task):
     found = search(recipe, minutes=1, cohorts=3)
     assert found.keys() == CONSTANTS.keys()
     assert found["size"] > CONSTANTS["size"][0] + 0.02
+
+
+def test_a_recipe_sets_the_teachers_constants_by_name():
+    assert Recipe.parse(teacher='{"head": 0.5}').teacher == {"head": 0.5}
+    with pytest.raises(ValueError, match="Did you mean 'head'"):
+        Recipe.parse(teacher={"heads": 0.5})

@@ -24,6 +24,7 @@ from lhopt_env.agents.network import inputs
 from lhopt_env.agents.plan import make_plan
 from lhopt_env.agents.recipe import Recipe
 from lhopt_env.agents.rollout import play
+from lhopt_env.agents.teacher import CONSTANTS
 from lhopt_env.agents.train import Training, train
 from lhopt_env.cli import main
 from lhopt_env.integrations.sb3 import WORST, standardise
@@ -79,10 +80,11 @@ def test_a_checkpoint_of_the_first_release_resumes(tmp_path, in_process):
 
 
 def test_imitation_gives_a_controller_that_finds_its_update_size(mine, tiny, in_process):
-    train(out="run", episodes=16 * 8, imitate=0.004, **tiny)
+    flat = dict.fromkeys(CONSTANTS, 0) | {"size": np.log(2)}
+    train(out="run", episodes=16 * 8, imitate=0.002, teacher=flat, **tiny)
     # Weights and Adam's steps are both of size one here, so the update size is the rate.
     last = play(find_task("mine.py:bowl"), Policy.load("run/policy.safetensors"), 0).infos[-1]
-    assert last["hyperparameters"]["lr"] == pytest.approx(0.004 * (500 / last["steps"]) ** 0.25, rel=0.35)
+    assert last["hyperparameters"]["lr"] == pytest.approx(0.004, rel=0.35)
 
 
 @pytest.mark.parametrize("more", [{}, {"memory": 5, **PER_TENSOR}], ids=["plain", "recurrent-per-tensor"])

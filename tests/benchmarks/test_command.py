@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from lhopt_env.benchmarks import worker
+from lhopt_env.benchmarks import suites, worker
 from lhopt_env.benchmarks.command import BenchSettings, bench
 from lhopt_env.benchmarks.loading import load_results
 from lhopt_env.benchmarks.methods import METHODS
@@ -188,3 +188,14 @@ def test_a_worker_process_judges_a_policy_and_the_table_is_printed(task_file, po
     bench(BenchSettings(out=tmp_path / "out", workers=1, wall_clock=False, **named))
     ratio = json.loads((tmp_path / "out/results.json").read_text())["summary"][0]["loss_ratio"]["value"]
     assert re.search(rf"\| Policy .*{ratio:.3f}", capsys.readouterr().out)
+
+
+def test_a_short_ladder_gets_its_last_rung_only_where_a_run_beats_it(judge, monkeypatch):
+    monkeypatch.setattr(suites, "OWN", replace(suites.OWN, budgets=(0.5, 1.0, 2.0)))
+    (plain,) = judge("regression", methods=("adamw",)).tasks
+    assert plain.ladder.budgets[-1] == 2
+    execute, lower = worker.execute, Outcome(0.99 * plain.ladder.losses[-1])
+    monkeypatch.setattr(worker, "execute", lambda r, timed: (lower, None) if r.seed == 6 else execute(r, timed))
+    (beaten,) = judge("regression", methods=("adamw-fresh",)).tasks
+    assert beaten.ladder.budgets[-1] == 8
+    assert 2 < beaten.methods["adamw-fresh"].speed_ups[1] < 4
