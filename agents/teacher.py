@@ -16,16 +16,18 @@ from lhopt_env.policy.layout import Layout
 CONSTANTS: dict[str, tuple[float, float]] = {
     # The log of the update size is steered to that of `update_size`, plus these times what they name.
     "size": (0.0, 0.2),
-    "size/growth": (-0.38, 0.12),
+    "size/growth": (-0.25, 0.12),
     "size/length": (-0.28, 0.1),
     "size/short": (0.3, 0.1),
-    "size/shallow": (0.65, 0.15),
-    "size/progress": (0.35, 0.3),
-    "size/update-cosine": (0.25, 0.08),
+    "size/shallow": (0.35, 0.15),
+    "size/too-small": (0.9, 0.2),
+    "size/progress": (0.2, 0.3),
+    "size/update-cosine": (0.3, 0.08),
+    "size/overshoot": (-0.2, 0.1),
     "size/weight-cosine": (0.1, 0.08),
     "size/oscillation": (-0.45, 0.3),
-    "size/repeated": (-0.4, 0.3),
-    "size/memorising": (-0.2, 0.2),
+    "size/repeated": (-0.25, 0.3),
+    "size/memorising": (-0.1, 0.2),
     "size/drop": (-0.08, 0.1),
     # The logs of the roles' multipliers.
     "embedding": (0.25, 0.35),
@@ -42,9 +44,11 @@ CONSTANTS: dict[str, tuple[float, float]] = {
     "momentum/oscillation": (-1.7, 0.5),
     # The log of the weight decay's multiplier.
     "decay": (0.0, 0.45),
-    "decay/growth": (-0.7, 0.25),
+    "decay/growth": (-0.65, 0.25),
+    "decay/too-large": (0.5, 0.4),
     "decay/length": (-0.1, 0.25),
-    "decay/repeated": (1.6, 0.5),
+    "decay/repeated": (1.8, 0.5),
+    "decay/outgrown": (0.8, 0.3),
     "decay/whole-batch": (1.85, 0.6),
     "decay/memorising": (0.4, 0.35),
     "decay/weight-cosine": (-0.1, 0.2),
@@ -55,9 +59,12 @@ RATE_GAIN, DECAY_GAIN, OTHER_GAIN = 0.6, 0.5, 0.3
 SHORT_STEPS, USUAL_STEPS, LONGEST_STEPS = 150, 500, 10_000
 # Cosines count by their log beyond these sizes, since in a large model a small one says as much.
 SMALL_UPDATE_COSINE, SMALL_WEIGHT_COSINE = 0.03, 0.05
-FEW_PASSES, MANY_PASSES = 4, 40
+# How much so many passes over the data count, in a model of at least so many weights an example (as log1p).
+PASSES, REPETITION, ROOMY = (4, 50, 200), (0, 1, 1.3), 1.0
 # A model with fewer matrices is closer to linear, and bears larger steps.
 DEEP = 5
+# Weights that have grown by more, as a log, began too small for their growth to say how far the run is.
+MOST_GROWTH = 2.0
 # Exploring moves spread by this share of an action's largest, or of an ordinary move if that is less.
 # More noise gives PPO more to learn from, and teaches it rates that are too low for a run without noise.
 SPREAD, ORDINARY_MOVE = 0.45, 0.6
@@ -99,22 +106,30 @@ def teach(
     )
     passes, cost = read("log-planned-passes"), read("log-update-cost")
     whole = np.clip(2 * (passes - log_steps) + 2, 0, 1) * (passes > 0)
-    drop = np.minimum(read("gradient-drop"), 3)
+    drop, growth = np.minimum(read("gradient-drop"), 3), leading("log-weight-growth")
+    capacity = np.minimum(read("log-weights-per-example", ROOMY) / ROOMY, 1)
     terms = {
-        "growth": leading("log-weight-growth"),
+        "growth": np.clip(growth, 0, MOST_GROWTH),
+        # Weights that began too small have grown, and the gradient still asks for more of the same.
+        "too-small": np.clip(growth - 0.5, 0, 2) * np.clip(along - 1, 0, 1) * inward.clip(0, 1) * (1 - whole),
+        "too-large": np.maximum(-inward, 0),
         "length": np.minimum(log_steps - cost, math.log(LONGEST_STEPS)) - math.log(USUAL_STEPS),
         "shallow": np.maximum(math.log(DEEP) - read("log-matrices", math.log(DEEP)), 0),
         "progress": progress - 0.3,
         "short": np.maximum(math.log(SHORT_STEPS) - log_steps, 0),
         # At first the cosines are positive at any rate. Later they answer to the cool-down, which they must not undo.
         "update-cosine": along * np.minimum(10 * progress, 1 - progress),
+        "overshoot": np.maximum(-along, 0) * (1 - progress),
         "weight-cosine": inward,
         "oscillation": np.maximum(-leading("cosine-consecutive-gradients") - 0.2, 0),
-        "repeated": np.interp(passes, np.log([FEW_PASSES, MANY_PASSES]), [0, 1]) * (1 - whole),
+        "repeated": np.interp(passes, np.log(PASSES), REPETITION) * (1 - whole) * capacity,
         "whole-batch": whole * inward.clip(0, 1),
-        "memorising": drop * inward.clip(0, 1),
+        "memorising": drop
+        * np.maximum(inward.clip(0, 1), np.interp(passes, np.log(PASSES), REPETITION).clip(0, 1) * (1 - whole)),
         "drop": drop,
     }
+    # On repeated data weights grow by memorising, so there the decay must rise with them.
+    terms["outgrown"] = terms["repeated"] * np.maximum(terms["growth"] - 0.5, 0)
     targets = {"momentum": wanted("momentum", terms), "weight-decay": wanted("decay", terms)}
     for role in ("embedding", "head", "vector"):
         own = read(f"log-update-size/{role}")

@@ -6,7 +6,10 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["README.md", *(f"docs/{name}.md" for name in ("environment", "tasks", "optimizer", "heuristics", "runs", "agents"))]
+PAGES = [
+    "README.md",
+    *(f"docs/{name}.md" for name in ("environment", "tasks", "optimizer", "heuristics", "runs", "agents")),
+]
 EXAMPLES = {
     f"{page}:{number}": code
     for page in PAGES

@@ -5,7 +5,7 @@ import gymnasium
 _V1_FAMILIES = (
     *("classification", "regression", "autoencoder", "convolution", "recurrent", "transformer", "quadratic"),
     *("fine-tuning", "images", "residual", "code", "repetition", "adaptation"),
-    *("field", "factors", "bag", "linear", "unscaled", "few-labels", "augmented", "short"),
+    *("field", "factors", "bag", "linear", "unscaled", "few-labels", "augmented", "short", "rescaled"),
 )
 # The settings of the default shipped policy, as it was when this version was made.
 V1 = {
@@ -30,7 +30,7 @@ V1 = {
     "balance_embeddings": True,
     "damp_dominant": True,
     "protect_pretrained": True,
-    "heuristics": {"dominance": 2.2, "every_step": 2.0, "enough_passes": 4.0, "longest_pass": 0.3},
+    "heuristics": {"dominance": 2.2, "most_growth": 6.0, "every_step": 2.0, "enough_passes": 4.0, "longest_pass": 0.3},
 }
 
 

@@ -19,12 +19,16 @@ from lhopt_env.observers.trackers import Snapshot
 from lhopt_env.optim.buckets import Bucket, sketch_stride
 from lhopt_env.optim.control.hyperparameters import Hyperparameters
 from lhopt_env.optim.gradients import Clipper
-from lhopt_env.optim.params import USUAL_RMS, Gradients, Param, membership, trainable_size
+from lhopt_env.optim.params import USUAL_RMS, Gradients, Param, membership, trainable_size, typical
 from lhopt_env.optim.settings import OptimSettings
 from lhopt_env.optim.updater import Updater
 from lhopt_env.policy.settings import ROLES, observation_layout, summary_fields
 
 _MM, _GM = map(Sums._fields.index, ("mm", "gm"))
+# The first hidden matrix counts as if its weights were at most this many times as large as the others'.
+LARGEST_INPUT = 4
+# Where embeddings stand in, they count as if they began at this RMS or more. No sum over inputs keeps them small.
+SMALLEST_TABLE = 0.07
 
 
 class PairState(State):
@@ -142,23 +146,42 @@ class Statistics:
     def observe(self, hyper: Hyperparameters, run: dict[str, np.ndarray]) -> np.ndarray:
         """`[members, entries]`."""
         settings, sampler, scopes, added_ww = self._settings, self.sampler, self._scopes, np.zeros(1)
+        sums = sampler.state.sums
         if settings.stand_ins:
             roles = (self._role_sizes > 0) & sampler.sampled.any(0)
             leading = roles[roles.any(1).argmax()]
             scopes = np.where(np.array(settings.scopes) == "hidden", leading[:, None], scopes)
             first_ww = sampler.state.first_ww
             added_ww = (first_ww @ leading == 0)[:, None] * (first_ww == 0) * USUAL_RMS**2
+            if roles.any(1).argmax() == ROLES.index("embedding"):
+                squares = first_ww / np.maximum(self._role_sizes.sum(0), 1)
+                added_ww = np.maximum(added_ww, leading * (SMALLEST_TABLE**2 - squares))
+            sums = self._without_dominant_input(sums)
         logs, count = hyper.state.log_multipliers, len(settings.actions)
 
-        def snapshot(inside: np.ndarray, multipliers: np.ndarray) -> Snapshot:
+        def snapshot(sums: np.ndarray, inside: np.ndarray, multipliers: np.ndarray) -> Snapshot:
             shares = ratio((self._role_sizes @ inside).T, (self._role_sizes.sum(0) @ inside)[:, None])
             others = {"run": run, "hyperparameters": multipliers, "summaries": self.summaries.report(), "roles": shares}
-            return sampler.snapshot(sampler.state.sums, inside, hyper.values["lr"], added_ww, **others)
+            return sampler.snapshot(sums, inside, hyper.values["lr"], added_ww, **others)
 
-        whole = snapshot(scopes, logs[:, :count][:, ~hyper.is_rate[:count]])
+        whole = snapshot(sums, scopes, logs[:, :count][:, ~hyper.is_rate[:count]])
         if not settings.tensor_scopes:
             return self.layout(whole)
-        return self.layout(whole, snapshot(self._tensors.astype(float), logs[:, count:]))
+        return self.layout(whole, snapshot(sampler.state.sums, self._tensors.astype(float), logs[:, count:]))
+
+    def _without_dominant_input(self, sums: np.ndarray) -> np.ndarray:
+        """Shrinks the sums of a first hidden matrix whose weights start far larger than the others'.
+
+        A layer with two or three inputs does, and would hide how large the steps are for the layers after it.
+        """
+        sizes = self._role_sizes[ROLES.index("hidden")]
+        if np.count_nonzero(sizes) < 2:
+            return sums
+        first, rms = int((sizes > 0).argmax()), np.sqrt(self.sampler.state.first_ww / np.maximum(sizes, 1))
+        others = typical(rms, sizes * (np.arange(len(sizes)) != first), np.inf)
+        sums = sums.copy()
+        sums[:, first] /= np.maximum(rms[:, first] / (LARGEST_INPUT * others), 1)[:, None] ** 2
+        return sums
 
 
 def _sample_of_rows(bucket: Bucket, gradient: Tensor) -> Sample:

@@ -55,6 +55,10 @@ class HeuristicSettings(Settings):
     """Past this budget, a raise of the weight decay is divided by a power of the excess."""
     long_run_power: NonNegativeFloat = 1 / 3
 
+    # For the weight decay of weights that start near zero.
+    most_growth: PositiveFloat | None = None
+    """Past this multiple of the hidden weights' starting RMS, a matrix's weight decay falls as its own RMS rises."""
+
     # For the trackers of repeated data.
     marked_examples: PositiveInt = 64
     marking_steps: PositiveInt = 8

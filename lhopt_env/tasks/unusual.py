@@ -77,7 +77,7 @@ class _Factors(nn.Module):
 
 
 def factors(rng: np.random.Generator) -> Task:
-    """Matrix factorisation, which has only embeddings. They start at any size from 0.01 to 1."""
+    """Matrix factorisation, which has only embeddings. They start at any size from 0.001 to 1."""
     rows, columns, rank, batch_size = pick(rng, ((80, 60, 8, 64), (320, 280, 6, 128)))
     matrix = _normal(rng, rows, rank) * torch.arange(1, rank + 1) ** -0.7 @ _normal(rng, rank, columns)
     matrix = (matrix + noise(rng, matrix, 0.1, 0.6)) * log_uniform(rng, 0.3, 2)
@@ -85,7 +85,7 @@ def factors(rng: np.random.Generator) -> Task:
     data = (known // columns, known % columns, matrix.flatten()[known])
     model = Blueprint(_Factors, (rows, columns, rank))
     task = draw_task(rng, "factors", model, models.own_loss, data, batch_size, 1200, least_steps=300, passes=FRESH)
-    return _starting_at(task, log_uniform(rng, 0.01, 1))
+    return _starting_at(task, log_uniform(rng, 0.001, 1))
 
 
 class _Bag(nn.Module):
@@ -159,4 +159,10 @@ def short(rng: np.random.Generator) -> Task:
     return replace(family(rng), steps=int(log_uniform(rng, 10, 100)), name="short")
 
 
-UNUSUAL_FAMILIES = by_name(field, factors, bag, linear, unscaled, few_labels, augmented, short)
+def rescaled(rng: np.random.Generator) -> Task:
+    """Classifiers and regressions whose matrices start up to 200 times too small, or up to 8 times too large."""
+    task = pick(rng, (families.classification, families.regression))(rng)
+    return replace(_starting_at(task, log_uniform(rng, 0.005, 8)), steps=min(task.steps, 600), name="rescaled")
+
+
+UNUSUAL_FAMILIES = by_name(field, factors, bag, linear, unscaled, few_labels, augmented, short, rescaled)

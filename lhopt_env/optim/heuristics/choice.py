@@ -6,7 +6,7 @@ from typing import cast
 from lhopt_env.optim.core import InnerOptimizer
 from lhopt_env.optim.heuristics.base import Heuristic
 from lhopt_env.optim.heuristics.pretrained import Pretrained
-from lhopt_env.optim.heuristics.rates import DominantDamping, EmbeddingBalance, WeightDecayLimit
+from lhopt_env.optim.heuristics.rates import DominantDamping, EmbeddingBalance, WeightDecayLimit, WeightDecayRelief
 from lhopt_env.optim.heuristics.repeats import Repeats
 from lhopt_env.optim.heuristics.restraint import Restraint
 from lhopt_env.optim.params import Param
@@ -20,6 +20,7 @@ def heuristics_for(params: Sequence[Param], members: int, settings: OptimSetting
     chosen = [
         repeats,
         WeightDecayLimit(settings.most_decay, constants) if settings.most_decay else None,
+        WeightDecayRelief(params, members, constants.most_growth) if constants.most_growth else None,
         Restraint(members, len(params)),
         pretrained,
         EmbeddingBalance(params, pretrained, constants) if settings.balance_embeddings else None,

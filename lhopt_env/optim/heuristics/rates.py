@@ -1,4 +1,4 @@
-"""Three small priors on the rates and the weight decay."""
+"""Four small priors on the rates and the weight decay."""
 
 import math
 from collections.abc import Sequence
@@ -39,6 +39,39 @@ class WeightDecayLimit(Heuristic):
         log, constants = adjustment.log_weight_decay, self._constants
         discount = constants.long_run_power * np.log(np.maximum(1, adjustment.budget / constants.long_run))
         adjustment.log_weight_decay = np.minimum(log, np.clip(log - discount[:, None], 0, self._log_most))
+
+
+class ReliefState(State):
+    unit: np.ndarray = entry()
+    log_excess: np.ndarray = entry("params")
+
+
+class WeightDecayRelief(Heuristic):
+    """Lowers the decay of a matrix that is far larger than the hidden weights were at the start.
+
+    The decay has the unit of those starting weights. If they were near zero, it would hold every matrix near zero too.
+    """
+
+    name = "weight_decay_relief"
+    state: ReliefState
+
+    def __init__(self, params: Sequence[Param], members: int, most_growth: float) -> None:
+        self._most_growth, self.state = most_growth, ReliefState(members, params=len(params))
+
+    def start(self, start: Start) -> None:
+        np.copyto(self.state.unit, start.unit, where=start.where.all(1))
+        self._measure(start.rms, start.where)
+
+    def decide(self, evidence: Evidence) -> None:
+        sums = Sums(*evidence.sums.transpose(2, 0, 1))
+        self._measure(np.sqrt(ratio(sums.ww, sums.size)), evidence.rows[:, None] & (sums.size > 0))
+
+    def _measure(self, rms: np.ndarray, where: np.ndarray) -> None:
+        excess = ratio(rms, self._most_growth * self.state.unit[:, None])
+        np.copyto(self.state.log_excess, np.log(np.maximum(excess, 1)), where=where)
+
+    def adjust(self, adjustment: Adjustment) -> None:
+        adjustment.log_weight_decay = adjustment.log_weight_decay - self.state.log_excess
 
 
 class DampingState(State):

@@ -119,6 +119,6 @@ def test_version_one_is_the_environment_of_the_default_policy_that_came_with_it(
     assert ours.unwrapped.observation_names == theirs.unwrapped.observation_names
     assert np.array_equal(play(ours)[0], play(theirs)[0])
     families = set(gym.spec("LHOpt-v1").kwargs["task"])
-    assert len(families & ALL_FAMILIES.keys()) == len(families) == 21
+    assert len(families & ALL_FAMILIES.keys()) == len(families) == 22
     modes = [gym.make_vec(f"LHOpt-v{version}", 2, task=task).metadata["autoreset_mode"] for version in (1, 0)]
     assert modes == [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP]
