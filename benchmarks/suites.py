@@ -26,7 +26,7 @@ class Suite:
 
 
 SUITES = {
-    "smoke": Suite(("digits-conv", "docs-gru"), ("policy", "adamw-1e-3", "adamw", "muon")),
+    "smoke": Suite(("digits-conv", "docs-gru"), ("policy", "adamw-1e-3", "adamw", "muon"), BUDGETS[:-1]),
     "standard": Suite((*DEVELOPMENT, *TEST), ("policy", "peers"), BUDGETS[:-1]),
     "wild": Suite((*WILD_DEVELOPMENT, *WILD_TEST), ("policy", "adamw-1e-3", "adamw", "soap"), start=16e-3),
     # AdamW is scored on the one seed that it was tuned on, which favours it.
