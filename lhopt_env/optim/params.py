@@ -18,6 +18,8 @@ Gradients = Sequence[Tensor | None]
 """One for each parameter."""
 # Stands for the size of weights that all start at zero.
 USUAL_RMS = 0.1
+# Where embeddings stand in, they count as if they began at this RMS or more. No sum over inputs keeps them small.
+SMALLEST_TABLE = 0.07
 # A convolution's kernel is shorter than this, and an expert's matrix is not.
 SMALLEST_EXPERT = 16
 _HEAD = re.compile(r"(module\.)*\w*(heads?|classifier)(\.\w+)?\.weight")

@@ -19,7 +19,7 @@ from lhopt_env.observers.trackers import Snapshot
 from lhopt_env.optim.buckets import Bucket, sketch_stride
 from lhopt_env.optim.control.hyperparameters import Hyperparameters
 from lhopt_env.optim.gradients import Clipper
-from lhopt_env.optim.params import USUAL_RMS, Gradients, Param, membership, trainable_size, typical
+from lhopt_env.optim.params import SMALLEST_TABLE, USUAL_RMS, Gradients, Param, membership, trainable_size, typical
 from lhopt_env.optim.settings import OptimSettings
 from lhopt_env.optim.updater import Updater
 from lhopt_env.policy.settings import ROLES, observation_layout, summary_fields
@@ -27,8 +27,6 @@ from lhopt_env.policy.settings import ROLES, observation_layout, summary_fields
 _MM, _GM = map(Sums._fields.index, ("mm", "gm"))
 # The first hidden matrix counts as if its weights were at most this many times as large as the others'.
 LARGEST_INPUT = 4
-# Where embeddings stand in, they count as if they began at this RMS or more. No sum over inputs keeps them small.
-SMALLEST_TABLE = 0.07
 
 
 class PairState(State):

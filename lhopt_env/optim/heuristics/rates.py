@@ -10,7 +10,7 @@ from lhopt_env.observers.statistics import ratio
 from lhopt_env.observers.sums import Sums
 from lhopt_env.optim.heuristics.base import Adjustment, Evidence, Heuristic, Start
 from lhopt_env.optim.heuristics.pretrained import Pretrained
-from lhopt_env.optim.params import Param, membership
+from lhopt_env.optim.params import SMALLEST_TABLE, Param, membership, telling_sizes
 from lhopt_env.policy.constants import HeuristicSettings
 
 
@@ -43,6 +43,7 @@ class WeightDecayLimit(Heuristic):
 
 class ReliefState(State):
     unit: np.ndarray = entry()
+    least_excess: np.ndarray = entry()
     log_excess: np.ndarray = entry("params")
 
 
@@ -56,10 +57,16 @@ class WeightDecayRelief(Heuristic):
     state: ReliefState
 
     def __init__(self, params: Sequence[Param], members: int, most_growth: float) -> None:
-        self._most_growth, self.state = most_growth, ReliefState(members, params=len(params))
+        self._params, self._most_growth = params, most_growth
+        self.state = ReliefState(members, params=len(params))
 
     def start(self, start: Start) -> None:
-        np.copyto(self.state.unit, start.unit, where=start.where.all(1))
+        sizes, whole = telling_sizes(self._params, start.rms), start.where.all(1)
+        # Unlike the unit, which is a geometric mean, the RMS of all those weights together ignores a tiny matrix.
+        together = np.sqrt((start.rms**2 * sizes).sum(1) / max(1, sizes.sum()))
+        least = np.maximum(together, SMALLEST_TABLE * (sizes @ membership(self._params, "embedding") > 0))
+        np.copyto(self.state.unit, start.unit, where=whole)
+        np.copyto(self.state.least_excess, least / start.unit, where=whole)
         self._measure(start.rms, start.where)
 
     def decide(self, evidence: Evidence) -> None:
@@ -68,7 +75,9 @@ class WeightDecayRelief(Heuristic):
 
     def _measure(self, rms: np.ndarray, where: np.ndarray) -> None:
         excess = ratio(rms, self._most_growth * self.state.unit[:, None])
-        np.copyto(self.state.log_excess, np.log(np.maximum(excess, 1)), where=where)
+        np.copyto(
+            self.state.log_excess, np.log(np.maximum(excess, self.state.least_excess[:, None]).clip(1)), where=where
+        )
 
     def adjust(self, adjustment: Adjustment) -> None:
         adjustment.log_weight_decay = adjustment.log_weight_decay - self.state.log_excess
