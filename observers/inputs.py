@@ -75,7 +75,9 @@ class Inputs(HookOwner):
             self.hook(module.register_forward_pre_hook, self._see, with_kwargs=True)
 
     def _see(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if self._arguments is None and torch.is_grad_enabled():
+        # One index into a table, such as a user's, is only a part of an example, and comes back all the time.
+        lone_indices = isinstance(module, nn.Embedding) and args and args[0].ndim == 1
+        if self._arguments is None and torch.is_grad_enabled() and not lone_indices:
             self._arguments = (args, kwargs)
             if self._interrupts:
                 raise _Seen

@@ -91,3 +91,12 @@ def test_a_large_first_layer_does_not_hide_the_size_of_later_steps():
 
     # Each weight steps by an RMS of 0.2 times the rate.
     assert update_size(100) == pytest.approx(np.log(0.2 * 1e-6 / (0.01 * (1 + 32 * 4**2 / 256) ** 0.5)), abs=0.01)
+
+
+def test_the_indices_of_one_table_are_not_taken_for_repeated_examples():
+    model = nn.ModuleList([nn.Embedding(5, 4), nn.Embedding(500, 4)])
+    optimizer = LHOpt(model, 100)
+    for rows, columns in zip(torch.randint(5, (20, 8)), torch.randint(500, (20, 8)), strict=True):
+        (model[0](rows) * model[1](columns)).sum().backward()
+        optimizer.step()
+    assert optimizer.history[-1]["observation"]["log-planned-passes"] == 0
