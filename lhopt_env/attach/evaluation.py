@@ -3,6 +3,7 @@
 import copy
 import logging
 import math
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -103,6 +104,8 @@ class Evaluation:
         core.report_validation(np.array([loss]), np.ones(1, dtype=bool))
         record.latest = loss = loss if math.isfinite(loss) else math.inf
         record.latest_step, record.interval = step, step - record.latest_step
+        if loss == record.best == math.inf:
+            warnings.warn("No validation loss has been finite yet, so LHOpt has no best weights to keep.", stacklevel=2)
         if loss < record.best:
             record.best, record.best_step = loss, step
             self._restraint.state.best_rates[:] = core.hyper.values["lr"]

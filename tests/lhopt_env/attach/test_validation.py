@@ -145,3 +145,8 @@ def test_bad_validation_is_named():
         LHOpt(model, 9, validate=0.3)
     with pytest.warns(UserWarning, match="evaluation mode"):
         LHOpt(model.parameters(), 9, validate=float)
+
+
+def test_a_validation_loss_that_is_never_finite_is_announced():
+    with pytest.warns(UserWarning, match="No validation loss has been finite"):
+        LHOpt(torch.nn.Linear(2, 1), 10).report(float("nan"))
