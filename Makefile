@@ -2,7 +2,7 @@ BIN := .venv/bin
 TREE := build/installed
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: demo test lint pytest
+.PHONY: demo test test-slow lint pytest
 
 demo: .venv/installed
 	$(BIN)/lhopt train --recipe demo --out $(DEMO)
@@ -22,7 +22,10 @@ lint: .venv/installed-dev
 	cd $(TREE) && $(abspath $(BIN))/lint-imports --config ../../pyproject.toml --no-cache
 
 pytest: .venv/installed-dev
-	$(BIN)/pytest -q -n 2 --dist loadgroup
+	$(BIN)/pytest -q -n 2 --dist loadgroup -m 'not slow'
+
+test-slow: .venv/installed-dev
+	$(BIN)/pytest -q -m slow
 
 $(BIN)/python:
 	python3 -m venv .venv

@@ -11,7 +11,8 @@ torch.manual_seed(0)
 generator = nn.Sequential(nn.Linear(4, 32), nn.Tanh(), nn.Linear(32, 2))
 critic = nn.Sequential(nn.Linear(2, 32), nn.LeakyReLU(0.2), nn.Linear(32, 1))
 # Each network has its own LHOpt, whose budget counts its own calls of step.
-generator_optimizer, critic_optimizer = LHOpt(generator, STEPS), LHOpt(critic, STEPS)
+# The policy was not trained on games. As with Adam, a low momentum keeps the two from overshooting.
+generator_optimizer, critic_optimizer = (LHOpt(net, STEPS, betas=(0.3, 0.99)) for net in (generator, critic))
 
 for _ in range(STEPS):
     real = (torch.tensor([2.0, -1.0]) + 0.5 * torch.randn(BATCH, 2)).requires_grad_()

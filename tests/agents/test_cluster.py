@@ -43,6 +43,7 @@ def test_a_local_ray_runs_jobs_passes_their_errors_on_and_starts_no_dashboard():
         assert all("127.0.0.1" in c.laddr.ip for c in head.net_connections() if c.status == psutil.CONN_LISTEN)
 
 
+@pytest.mark.slow
 def test_training_on_two_nodes_survives_the_loss_of_one(mine, tiny, monkeypatch):
     learn, halfway = training.Training._learn, threading.Event()
 

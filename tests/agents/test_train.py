@@ -108,7 +108,7 @@ def test_one_wrecked_run_does_not_flatten_the_ranking():
     assert scores[3] - scores[0] > 1.5
 
 
-@pytest.mark.parametrize("trouble", ["dies", "hangs"])
+@pytest.mark.parametrize("trouble", ["dies", pytest.param("hangs", marks=pytest.mark.slow)])
 def test_a_lost_worker_is_replaced(mine, tiny, trouble, monkeypatch):
     call = workers.LocalWorker.call
 
@@ -163,7 +163,7 @@ def test_an_error_in_a_users_task_keeps_its_traceback_and_leaves_no_run(mine):
     assert not (mine / "run/checkpoint.pt").exists()
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("how", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)])
 def test_a_stopped_run_keeps_its_work_and_resumes(mine, in_process, how):
     # A shell that starts the tests in the background makes them, and so their children, ignore SIGINT.
     code = """if True:

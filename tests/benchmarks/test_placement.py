@@ -40,6 +40,7 @@ def test_a_missing_device_is_refused_before_any_work(tmp_path, capsys):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_ray_gives_the_losses_that_this_process_does(judge, task_file, policy_file, tmp_path, monkeypatch):
     flags = ["--task", f"{task_file}:overfits", "--policy", str(policy_file), "--methods", "policy", "--seeds", "1"]
     assert main(["bench", *flags, "--ray", "local", "--workers", "1", "--out", str(tmp_path / "ray")]) == 0

@@ -51,7 +51,8 @@ def test_a_grid_that_starts_near_zero_does_not_crush_its_decoder():
             return self.decoder(nn.functional.grid_sample(self.grid, points[None, None], align_corners=True)[0, :, 0].T)
 
     torch.manual_seed(0)
-    assert left_after_training(model := Field(), on_points(model), 150) < 0.02
+    model = Field()
+    assert left_after_training(model, on_points(model), 150) < 0.02
 
 
 def test_embeddings_that_start_near_zero_factorise_a_matrix():
@@ -83,7 +84,7 @@ def test_a_large_first_layer_does_not_hide_the_size_of_later_steps():
         model[0].weight.data = first * torch.randn(16, 2).sign()
         model[1].weight.data = 0.01 * torch.randn(16, 16).sign()
         settings = {"rule": "shampoo", "stand_ins": True, "observers": ["log-update-size"], "lr": 1e-6}
-        optimizer = LHOpt(model, 64, policy=None, **settings)
+        optimizer = LHOpt(model, 400, policy=None, **settings)
         while not optimizer.history:
             model(torch.randn(8, 2)).square().mean().backward()
             optimizer.step()
