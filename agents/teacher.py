@@ -86,7 +86,7 @@ def teach(
     scopes = [name.partition("/")[2] for name in names if name.startswith("log-update-size/")]
     if not scopes or "lr" not in actions:
         raise ValueError("The setting 'imitate' needs the tracker 'log-update-size' and the action 'lr'.")
-    c = {name: value for name, (value, _) in CONSTANTS.items()} | dict(constants or {})
+    c: dict[str, Any] = {name: value for name, (value, _) in CONSTANTS.items()} | dict(constants or {})
 
     def read(name: str, otherwise: float = 0.0) -> np.ndarray:
         return observations[:, names.index(name)] if name in names else np.full(len(observations), otherwise)

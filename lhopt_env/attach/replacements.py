@@ -2,7 +2,7 @@
 
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -64,7 +64,7 @@ class Replacements:
             self._compare(_parameters_under(*place), before)
         self._displaced = {}
 
-    def _compare(self, present: dict[str, Tensor], before: set[Tensor]) -> None:
+    def _compare(self, present: Mapping[str, Tensor], before: set[Tensor]) -> None:
         new = [name for name, parameter in present.items() if parameter.requires_grad and parameter not in self._own]
         if set(new) <= self._announced:
             return

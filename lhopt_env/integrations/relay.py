@@ -41,7 +41,7 @@ class Relay:
         if keywords.get("validate") is not None and monitor not in ("auto", None):
             raise ValueError(f"monitor={monitor!r} and validate= would be two validation losses. Give one of them.")
         self._planned = None if "total_steps" in keywords else length()
-        self.optimizer = optimizer = LHOpt(params, **{"total_steps": self._planned} | keywords)
+        self.optimizer = optimizer = LHOpt(params, **dict[str, Any](total_steps=self._planned) | keywords)
         self._log, self._prefix = log, prefix
         self._monitor = monitor if keywords.get("validate") is None else None
         self._loss: Tensor | None = None

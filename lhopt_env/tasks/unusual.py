@@ -116,7 +116,7 @@ def linear(rng: np.random.Generator) -> Task:
     model = Blueprint(nn.Linear, (SIDE**2, CLASSES))
     task = draw_task(rng, "linear", model, models.classification_loss, data, 32, 1000, passes=FRESH)
     zeros = {"weight": torch.zeros(CLASSES, SIDE**2), "bias": torch.zeros(CLASSES)}
-    return _starting_at(task, **zeros) if rng.random() < 0.6 else task
+    return _starting_at(task, 1.0, **zeros) if rng.random() < 0.6 else task
 
 
 def unscaled(rng: np.random.Generator) -> Task:
