@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -44,10 +45,17 @@ def by_device(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
 def read(tensors: Sequence[Tensor]) -> list[np.ndarray]:
     """Each tensor's values, flat, on the host. They go in one transfer, so that a device is waited for once."""
     tensors = [_wide(tensor) for tensor in tensors]
-    if away := [tensor for tensor in tensors if not tensor.is_cpu]:
-        words = [tensor.contiguous().view(-1).view(torch.int32).to(away[0].device) for tensor in away]
-        parts = iter(np.split(torch.cat(words).cpu().numpy(), np.cumsum([len(each) for each in words])))
-    return [tensor.numpy().ravel() if tensor.is_cpu else next(parts).view(_NUMPY[tensor.dtype]) for tensor in tensors]
+    # Those that are on the host stay out of a device's transfer. Among themselves they go the same way, as one read.
+    sent = [tensor for tensor in tensors if not tensor.is_cpu] or (tensors if len(tensors) > 1 else [])
+    if sent:
+        flat = (tensor.clone(memory_format=torch.contiguous_format).view(-1) for tensor in sent)
+        words = [each.view(torch.int32).to(sent[0].device) for each in flat]
+        whole, ends = torch.cat(words).cpu().numpy(), list(accumulate(each.shape[0] for each in words))
+        parts = (whole[start:end] for start, end in zip([0, *ends], ends, strict=False))
+    return [
+        next(parts).view(_NUMPY[tensor.dtype]) if sent is tensors or not tensor.is_cpu else tensor.numpy().ravel()
+        for tensor in tensors
+    ]
 
 
 def _wide(tensor: Tensor) -> Tensor:
