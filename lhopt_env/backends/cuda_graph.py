@@ -1,7 +1,8 @@
 """A stack whose training pass is a CUDA graph, which launches its hundreds of small kernels in one call."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
@@ -35,15 +36,31 @@ class CudaGraphed(Stacked):
         return self._recordings[graph]
 
 
+@contextmanager
+def _drawing_from(own: torch.Generator, generator: torch.Generator) -> Iterator[None]:
+    """Lends `generator` the state object of `own`.
+
+    A graph stays bound to the object that it was captured with, and a capture that fails can leave that in capture
+    mode, where every draw raises. The generator's own object, to which other graphs may be bound, is kept out of it.
+    """
+    original = generator.graphsafe_get_state()
+    generator.graphsafe_set_state(own)
+    try:
+        yield
+    finally:
+        generator.graphsafe_set_state(original)
+
+
 def record(function: Graph, held: Sequence[Tensor], batch: Sequence[Tensor]) -> Graph:
     """`function(*held, *batch)`, for these very `held` tensors. A call overwrites the results of the one before."""
     inputs, graph = [tensor.clone() for tensor in batch], torch.cuda.CUDAGraph()
-    generator = torch.cuda.default_generators[torch.cuda.current_device()]
-    untouched, stream, debug_mode = generator.clone_state(), torch.cuda.Stream(), torch.cuda.get_sync_debug_mode()
+    device, pool = torch.cuda.current_device(), torch.cuda.graph_pool_handle()
+    generator = torch.cuda.default_generators[device]
+    own, stream, debug_mode = generator.clone_state(), torch.cuda.Stream(), torch.cuda.get_sync_debug_mode()
     stream.wait_stream(torch.cuda.current_stream())
     try:
         # A capture that fails does not put the stream back, so this outer context does.
-        with torch.cuda.stream(stream):
+        with torch.cuda.stream(stream), _drawing_from(own, generator):
             # Libraries allocate on their first call in a stream, which a capture does not allow. This call also finds
             # what waits for the device, the usual reason for a capture to fail, while that still does no harm.
             torch.cuda.set_sync_debug_mode("error")
@@ -51,21 +68,25 @@ def record(function: Graph, held: Sequence[Tensor], batch: Sequence[Tensor]) -> 
                 function(*held, *inputs)
             finally:
                 torch.cuda.set_sync_debug_mode(debug_mode)
-            with torch.cuda.graph(graph, stream=stream):
+            # By default a capture forbids other threads to allocate too, such as a DataLoader's that pins memory.
+            with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
                 results = function(*held, *inputs)
     except RuntimeError as reason:
-        # The generator's own state can be left in capture mode, where every later draw would raise.
-        generator.graphsafe_set_state(untouched)
+        # Some releases of torch leave the allocator in capture mode, where it frees no cached memory. This raises if
+        # it is not in that mode.
+        with suppress(RuntimeError):
+            torch._C._cuda_endAllocateToPool(device, pool)
         _log.info("The pass is not a CUDA graph: %s", reason)
         return function
     finally:
         torch.cuda.current_stream().wait_stream(stream)
-    generator.set_state(untouched.get_state())
 
     def replay(*tensors: Tensor) -> list[Tensor]:
         for kept, given in zip(inputs, tensors[len(held) :], strict=True):
             kept.copy_(given)
+        own.set_state(generator.get_state())
         graph.replay()
+        generator.set_state(own.get_state())
         return results
 
     return replay
