@@ -40,7 +40,8 @@ class _Remote:
 class RayWorker:
     def __init__(self, gpus: float) -> None:
         self._actor: Any = ray.remote(_Remote).options(num_cpus=1, num_gpus=gpus, scheduling_strategy="SPREAD").remote()
-        self._started = self._actor.__ray_ready__.remote()
+        actor: Any = self._actor
+        self._started = actor.__ray_ready__.remote()
 
     def call(self, job: bytes, timeout: float | None) -> bytes:
         try:

@@ -142,7 +142,7 @@ def train_lhopt(task: Task, run: Run) -> tuple[Outcome, float]:
     ]
     if diverged:
         return Outcome(None, curve(losses, len(losses) / steps), decisions), seconds
-    with optimizer.averaged() if optimizer.total_steps is None else nullcontext():
+    with optimizer.averaged() if budget is None else nullcontext():
         return Outcome(finite_or_none(job.validate()), curve(losses), decisions), seconds
 
 

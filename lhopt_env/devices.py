@@ -42,6 +42,16 @@ def by_device(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
     return list(groups.values())
 
 
+@torch.no_grad()
+def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """One call for each dtype, since older releases of torch write all of a call's CUDA targets in the first one's."""
+    by_dtype: dict[torch.dtype, list[tuple[Tensor, Tensor]]] = {}
+    for pair in zip(targets, sources, strict=True):
+        by_dtype.setdefault(pair[0].dtype, []).append(pair)
+    for pairs in by_dtype.values():
+        torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
+
+
 def read(tensors: Sequence[Tensor]) -> list[np.ndarray]:
     """Each tensor's values, flat, on the host. They go in one transfer, so that a device is waited for once."""
     tensors = [_wide(tensor) for tensor in tensors]
@@ -65,7 +75,9 @@ def _wide(tensor: Tensor) -> Tensor:
 
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
     """A user's `autocast` may cover `step` too."""
-    return torch.autocast(device.type, enabled=False) if torch._C._is_any_autocast_enabled() else nullcontext()
+    kind = device.type
+    enabled = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return torch.autocast(kind, enabled=False) if enabled else nullcontext()
 
 
 @contextmanager

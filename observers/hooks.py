@@ -39,15 +39,26 @@ class HookOwner:
         self._hooked.append((register, method.__name__, first, options))
         self._handles.append(register(_WeakCall(method, first), **options))
 
+    def pause(self) -> None:
+        """Takes the hooks off until `resume`."""
+        _remove(self._handles)
+
+    def resume(self) -> None:
+        if not self._handles:
+            hooked, self._hooked = self._hooked, []
+            for register, name, first, options in hooked:
+                self.hook(register, getattr(self, name), *first, **options)
+
     def remove(self) -> None:
         self._hooked = []
         _remove(self._handles)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_handles": []}
+        return vars(self) | {"_handles": bool(self._handles)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         HookOwner.__init__(self)
-        for register, name, first, options in state["_hooked"]:
-            self.hook(register, getattr(self, name), *first, **options)
+        self._hooked = state["_hooked"]
+        if state["_handles"]:
+            self.resume()

@@ -14,7 +14,7 @@ from torch import Tensor
 from lhopt_env.observers.ranks import Ranks
 
 
-def is_sharded(tensor: Tensor) -> bool:
+def is_sharded(tensor: Tensor | None) -> bool:
     """Whether it is a `DTensor`. Importing that class takes a second, which a single process is spared."""
     return hasattr(tensor, "device_mesh")
 

@@ -42,7 +42,7 @@ _DEGREES = np.array([{"gg": 2, "pp": 2, "gp": 2, "mm": 2, "gm": 2, "gu": 1, "gw"
 
 _ORDER = "gpmuw"
 _PAIRS = [(_ORDER.index(name[0]), _ORDER.index(name[1])) for name in Sums._fields[1:10]]
-_IN_GRAM = torch.tensor([[len(_ORDER) * a + b for a, b in _PAIRS]])
+_IN_GRAM = torch.tensor([len(_ORDER) * a + b for a, b in _PAIRS])
 _OPTIONAL = ("u_abs", "varying", "g_sixth")
 # Below this many weights a call costs more than a pass over memory.
 _SMALL = 2**12
@@ -55,7 +55,7 @@ def dot_products(*five: Tensor) -> Tensor:
         return torch.stack([torch.linalg.vecdot(five[a], five[b]) for a, b in _PAIRS], dim=1)
     if g.shape[1] <= _SMALL:
         together = torch.cat(five)
-        return torch.mm(together, together.t()).take(upload(_IN_GRAM, g.device))
+        return torch.mm(together, together.t()).view(1, -1).index_select(1, upload(_IN_GRAM, g.device))
     # torch.dot needs no temporary of the tensor's size.
     return torch.stack([torch.dot(five[a][0], five[b][0]) for a, b in _PAIRS])[None]
 

@@ -1,4 +1,4 @@
-"""The averaged weights and the validation losses of a run, and what it does when those losses rise."""
+"""The averaged weights and the validation of a run, and which weights it ends on."""
 
 import copy
 import logging
@@ -6,42 +6,22 @@ import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
-from typing import Any, cast
+from dataclasses import asdict
+from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
+from lhopt_env.attach.best import BestWeights
+from lhopt_env.attach.edits import Edits
+from lhopt_env.attach.losses import Losses
 from lhopt_env.attach.validation import Validator
 from lhopt_env.attach.weights import ModelWeights
 from lhopt_env.observers.ranks import Ranks
 from lhopt_env.optim.core import InnerOptimizer
-from lhopt_env.optim.heuristics.restraint import Restraint
 from lhopt_env.optim.invalid.buffers import BufferKeeper
 
-# The loss has risen once it was over its best by this share so many times in a row. Less would answer noise too.
-MARGIN, PATIENCE = 0.01, 2
-# The run must also have grown by this factor since its best loss and since its last answer.
-WAIT = 1.4
-
 logger = logging.getLogger("lhopt_env")
-
-
-@dataclass
-class Record:
-    """A loss that is not finite counts as infinite."""
-
-    best: float = math.inf
-    best_step: int = 0
-    latest: float | None = None
-    latest_step: int = 0
-    interval: int = 0
-    worse_in_a_row: int = 0
-    response_step: int = 0
-    response: str | None = None
-    """What was done since the last decision."""
-    ended_at: int | None = None
-    """The budget whose end has been dealt with."""
 
 
 class Evaluation:
@@ -51,11 +31,16 @@ class Evaluation:
         self, weights: ModelWeights, buffers: BufferKeeper, validator: Validator | None, average: bool | None
     ) -> None:
         self._weights, self._buffers, self._validator, self._wish = weights, buffers, validator, average
-        self._record = Record()
-        # What has to wait until the model holds its own weights again.
-        self._unanswered = self._unfinished = False
+        self._losses, self._best, self._edits = Losses(), BestWeights(weights), Edits()
+        # Whether `validate` may have changed since it gave the best loss, and whether the end waits for the weights.
+        self._doubtful = self._ending = False
         self.inside = False
         """Whether the model holds the average."""
+        self._ended_by_caller = False
+
+    def expect_end(self, model: nn.Module) -> None:
+        self._ended_by_caller = True
+        self._weights.set_model(model)
 
     def follow(self, core: InnerOptimizer, parameters: Sequence[Tensor], ranks: Ranks | None) -> None:
         """Whenever the core, its budget or its ranks have changed."""
@@ -64,13 +49,30 @@ class Evaluation:
         wanted = average.kept or average.state.count[0] or core.clock.open_ended or self._validator
         average.kept = bool(wanted) if self._wish is None else self._wish
 
-    def before_step(self) -> None:
-        if self._record.best < math.inf:
-            self._weights.keep_thawed()
+    @property
+    def _step(self) -> int:
+        return int(self._core.clock.state.steps[0])
+
+    def before_step(self) -> list[Tensor]:
+        """What `see` needs on the host."""
+        average = self._core.average
+        if not average.kept:
+            return []
+        if (frozen := [not parameter.requires_grad for parameter in self._weights.parameters]) != average.frozen:
+            average.freeze(frozen)
+        return [self._edits.sample(self._weights.own())]
+
+    def see(self, found: Sequence[np.ndarray]) -> None:
+        if found and (edited := self._edits.edited(found[0])):
+            self._core.average.restart(edited)
 
     def after_step(self) -> None:
         if self._core.average.kept:
+            self._edits.after_step()
             self._core.average.add_statistics(self._weights.statistics())
+
+    def _follow_edits(self) -> None:
+        self._core.average.restart(self._edits.between_steps(self._weights.own()))
 
     def begin_average(self) -> bool:
         """Returns whether the run had none, and needs one."""
@@ -80,100 +82,163 @@ class Evaluation:
         self._core.average.kept |= late
         return late
 
+    @property
+    def _has_average(self) -> bool:
+        return self._core.average.kept and not self._core.clock.cooled[0]
+
     @contextmanager
     def averaged(self) -> Iterator[None]:
         if self.inside:
             yield
             return
-        core, self.inside = self._core, True
+        self._follow_edits()
+        self.inside = True
         try:
-            with self._weights.holding(core.average if core.average.kept and not core.clock.cooled[0] else None):
+            with self._weights.holding(self._core.average if self._has_average else None):
                 yield
         finally:
             self.inside = False
-        if self._unanswered:
-            self._respond()
-        if self._unfinished:
+        if self._ending:
             self.finish()
+
+    @contextmanager
+    def with_buffers_of_last_step(self) -> Iterator[None]:
+        with self._weights.holding(None):
+            self._buffers.restore()
+            yield
+
+    def _mean(self, loss: float) -> float:
+        if self._ranks is not None:
+            loss = float(self._ranks.sum(np.array([loss]))[0] / self._ranks.size)
+        return loss if math.isfinite(loss) else math.inf
 
     def report(self, loss: float) -> None:
         """Of the weights that the model holds. All ranks must call."""
-        core, record, step = self._core, self._record, int(self._core.clock.state.steps[0])
-        if self._ranks is not None:
-            loss = float(self._ranks.sum(np.array([loss]))[0] / self._ranks.size)
-        core.report_validation(np.array([loss]), np.ones(1, dtype=bool))
-        record.latest = loss = loss if math.isfinite(loss) else math.inf
-        record.latest_step, record.interval = step, step - record.latest_step
-        if loss == record.best == math.inf:
+        self._add(self._mean(loss))
+        self.finish()
+
+    def _add(self, loss: float) -> None:
+        self._core.report_validation(np.array([loss]), np.ones(1, dtype=bool))
+        if not self.has_best() and loss == math.inf:
             warnings.warn("No validation loss has been finite yet, so LHOpt has no best weights to keep.", stacklevel=2)
-        if loss < record.best:
-            record.best, record.best_step = loss, step
-            self._restraint.state.best_rates[:] = core.hyper.values["lr"]
-            self._weights.keep_best()
-        record.worse_in_a_row = (record.worse_in_a_row + 1) * (loss > record.best + MARGIN * abs(record.best))
-        self._unanswered = True
-        if not self.inside:
-            self._respond()
+        if self._losses.add(loss, self._step, self.inside and self._has_average):
+            self._best.keep()
 
-    @property
-    def _restraint(self) -> Restraint:
-        return cast(Restraint, self._core.heuristics[Restraint.name])
+    def has_best(self) -> bool:
+        """A model that has gained or lost parts, as by pruning, is in another stage."""
+        if self._losses.best < math.inf and not self._best.fit():
+            self._forget_best()
+        return self._losses.best < math.inf
 
-    def _validate(self, validator: Validator) -> None:
-        with self.averaged():
-            self.report(validator(self._core.params[0].weight.device))
+    def _forget_best(self) -> None:
+        self._losses.forget_best()
+        self._best.forget()
+
+    def begin_stage(self) -> None:
+        """The run goes on past its planned end, perhaps on other data. Only `validate` can score its best again."""
+        self._doubtful, self._losses.ended = True, False
+        if self._validator is None:
+            self._forget_best()
+
+    def _score(self, validator: Validator) -> float:
+        return self._mean(validator(self._core.params[0].weight.device))
+
+    def _score_best_again(self, validator: Validator) -> None:
+        if self.has_best():
+            with self._weights.holding(None), self._best.tried():
+                self._losses.best = self._score(validator)
+        self._doubtful = False
 
     def before_decision(self) -> dict[str, Any]:
         """Returns what goes into the history."""
-        if self._validator is not None and self._validator.affordable(self._ranks):
-            self._validate(self._validator)
-        record, response, self._record.response = self._record, self._record.response, None
-        return {} if record.latest is None else {"validation": record.latest, "response": response}
+        self._losses.ended = False
+        if (validator := self._validator) is not None and validator.affordable(self._ranks):
+            if self._doubtful:
+                self._score_best_again(validator)
+            with self.averaged():
+                self._add(self._score(validator))
+        return {} if self._losses.latest is None else {"validation": self._losses.latest}
 
     def finish(self) -> None:
-        """Leaves the best weights in the model, once for each budget."""
-        clock, average = self._core.clock, self._core.average
-        self._unfinished = self.inside
-        if self.inside or not clock.finished[0] or self._record.ended_at == clock.budget:
+        """Ends a run whose budget is spent, as soon as the model holds its own weights."""
+        clock, losses = self._core.clock, self._losses
+        self._ending = self.inside
+        if self.inside or not clock.finished[0] or losses.ended:
             return
-        if average.kept and clock.state.changed_at[0] and not clock.cooled[0]:
-            self._weights.take(average)
-            self._buffers.keep()
-        self._respond() if self._validator is None else self._validate(self._validator)
-        self._record.ended_at = clock.budget
-
-    def _respond(self) -> None:
-        core, record, self._unanswered = self._core, self._record, False
-        if record.latest is None or record.latest <= record.best:
-            return
-        step, response = int(core.clock.state.steps[0]), f"went back to the weights of step {record.best_step}"
-        if core.clock.finished[0]:
+        if self._validator is not None:
+            self.end()
+        elif not self._ended_by_caller:
             # A loop that is about to validate its last weights may find them the best.
-            if record.worse_in_a_row < PATIENCE and step - record.latest_step >= max(record.interval, 1):
-                return
-        elif record.worse_in_a_row < PATIENCE or step < WAIT * max(record.best_step, record.response_step):
+            if self._step - losses.latest_step < max(losses.interval, 1) or losses.has_risen(2):
+                self._end_on_reports()
+            losses.ended = losses.latest is not None and losses.latest_step == self._step
+
+    def end(self) -> None:
+        """Leaves the best weights in the model. All ranks must call."""
+        if self._losses.ended:
             return
-        else:
-            self._restraint.tighten()
-            core.hyper.refresh()
-            response += ", lowered the rate and raised the weight decay"
-        logger.warning("The validation loss rose from %.6g to %.6g, so LHOpt %s.", record.best, record.latest, response)
-        self._weights.go_back(core.average)
+        try:
+            if self._validator is not None:
+                self._end_on_scores(self._validator)
+        finally:
+            # Also where `validate` was interrupted.
+            self._end_on_reports()
+            self._losses.ended = True
+
+    def _end_on_scores(self, validator: Validator) -> None:
+        losses, earlier = self._losses, self._losses.best
+        self._score_best_again(validator)
+        if self._has_average:
+            with self.averaged():
+                self._add(self._score(validator))
+        with self._weights.holding(None):
+            last = self._score(validator)
+        if last == losses.best <= earlier:
+            losses.forget_best()
+        self._add(last)
+        if losses.since_best:
+            self._go_back()
+
+    def _end_on_reports(self) -> None:
+        losses = self._losses
+        if losses.has_risen() or (losses.best_is_average and not losses.since_best and self._has_average):
+            self._go_back()
+
+    def _go_back(self) -> None:
+        losses = self._losses
+        if not self.has_best():
+            return
+        if losses.best_step < losses.latest_step:
+            said = "LHOpt went back to the weights of step %d, whose validation loss was %.6g. The latest was %.6g."
+            logger.warning(said, losses.best_step, losses.best, losses.latest)
+        self._best.restore()
         self._buffers.keep()
-        record.latest, record.worse_in_a_row, record.response, record.response_step = record.best, 0, response, step
+        self._core.average.restart(range(len(self._core.params)))
+        losses.latest, losses.since_best, losses.best_is_average = losses.best, [], False
 
-    def save(self) -> dict[str, Any]:
-        buffers = {"statistics": self._core.average.statistics, "best_buffers": self._weights.best_buffers}
-        lists = {name: {key: tensor.tolist() for key, tensor in kept.items()} for name, kept in buffers.items()}
-        return {"record": asdict(self._record), **lists}
+    def save(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Plain values, and tensors."""
+        sharded = any(param.shard for param in self._core.params)
+        if not self.inside:
+            self._follow_edits()
+        tensors = {
+            "best": self._best.save() if self.has_best() else {},
+            "statistics": dict(self._core.average.statistics),
+            # Each rank has a sample of its own.
+            "edits": {} if sharded else self._edits.save(),
+        }
+        return {"losses": asdict(self._losses), "validated": self._validator is not None}, tensors
 
-    def resumed(self, saved: Mapping[str, Any], core: InnerOptimizer) -> "Evaluation":
-        """One that goes on from `saved`, in a new `core`. This one is left as it is."""
+    def resumed(
+        self, saved: Mapping[str, Any], tensors: Mapping[str, Any], core: InnerOptimizer, parameters: Sequence[Tensor]
+    ) -> "Evaluation":
+        """One that goes on from what `save` gave, in a new `core`. This one is left as it is."""
         other = Evaluation(copy.copy(self._weights), self._buffers, self._validator, self._wish)
-        other._record = Record(**saved["record"])
-        other._weights.best_buffers = self._weights.buffers_from(saved["best_buffers"])
-        core.average.kept, core.average.statistics = (
-            self._core.average.kept,
-            self._weights.buffers_from(saved["statistics"]),
-        )
+        core.average.kept, core.average.statistics = self._core.average.kept, copy.deepcopy(tensors["statistics"])
+        other.follow(core, parameters, None)
+        other._losses, other._edits = Losses(**saved["losses"]), Edits(**tensors["edits"])
+        other._best, other._doubtful = BestWeights(other._weights, tensors["best"]), True
+        other._ended_by_caller = self._ended_by_caller
+        if saved["validated"] and self._validator is None:
+            other._forget_best()
         return other

@@ -33,7 +33,8 @@ def params_of(groups: Sequence[Group], model: nn.Module | None) -> dict[Tensor, 
 
 def with_options(param: Param, group: Group, settings: OptimSettings) -> Param:
     decay = group.get("own_weight_decay", group.get("weight_decay"))
-    param.lr, param.weight_decay = group.get("start_lr"), settings.weight_decay if decay is None else decay
+    decay = settings.weight_decay if decay is None else decay
+    param.lr, param.weight_decay = group.get("start_lr"), decay if param.decays else 0.0
     return param
 
 

@@ -1,11 +1,13 @@
 """`LHOpt`: the inner optimiser and a policy, in the user's own loop."""
 
 import dataclasses
+import functools
 import math
+import operator
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -15,8 +17,10 @@ from lhopt_env.attach import saved_run
 from lhopt_env.attach.evaluation import Evaluation
 from lhopt_env.attach.groups import Ascent, Display, flattened, params_of, with_options
 from lhopt_env.attach.health import trouble
+from lhopt_env.attach.interrupts import Uninterrupted
 from lhopt_env.attach.no_sync import reconcile
 from lhopt_env.attach.options import agent_and_settings, as_budget, check_group, given_settings
+from lhopt_env.attach.owners import model_of
 from lhopt_env.attach.passes import BackwardPasses
 from lhopt_env.attach.replacements import Replacements
 from lhopt_env.attach.validation import Validator, as_number
@@ -36,18 +40,28 @@ from lhopt_env.optim.params import unwrap
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+Method = TypeVar("Method", bound=Callable[..., Any])
 _ONLY = np.ones(1, dtype=bool)
 _INVALID = np.array([math.nan])
 _GOING_BADLY = "This LHOpt run is going badly"
+
+
+def _unwrapped(method: Method) -> Method:
+    """Lightning's wrapper is a subclass that forwards only reads, so what a method assigns would land on it."""
+
+    @functools.wraps(method)
+    def on_optimizer(self: Any, *given: Any, **named: Any) -> Any:
+        return method(vars(self).get("_optimizer", self), *given, **named)
+
+    return cast(Method, on_optimizer)
 
 
 class LHOpt(torch.optim.Optimizer):
     """An optimiser that sets its own learning rate, momentum and accumulation. Call `step` after every micro-batch.
 
     Args:
-        params: A model, its parameters, or parameter groups. A model is best: it shows each parameter's role, and lets
-            batch-norm buffers be restored after an invalid step. A group's `lr` is its starting rate, and its
-            `weight_decay` is kept.
+        params: A model, its parameters, or parameter groups. A model is best: it shows each parameter's role, and
+            whether the data repeats. A group's `lr` is its starting rate, and its `weight_decay` is kept.
         total_steps: The budget, in calls of `step`. Without one the run is open-ended: judge it under `averaged`.
         lr: The starting rate. By default it follows from the RMS of the hidden weights.
         betas: The starting momentum and beta two.
@@ -65,7 +79,7 @@ class LHOpt(torch.optim.Optimizer):
     Attributes:
         history: An entry per decision: its "step" and "progress", the "loss" of the window before it, the
             "observation", the "moves" (log-factors) and the "hyperparameters" that they led to. In a validated run
-            also the latest "validation" loss, and the "response" to a rise of it.
+            also the latest "validation" loss.
     """
 
     # A GradScaler then calls `step` on overflow too, so that the step counts and the buffers are restored.
@@ -87,16 +101,13 @@ class LHOpt(torch.optim.Optimizer):
         average: bool | None = None,
         **settings: Any,
     ) -> None:
-        self._first_total_steps, self.history = as_budget(total_steps), list[dict[str, Any]]()
+        self.planned_steps, self.history = as_budget(total_steps), list[dict[str, Any]]()
         self._model = model = unwrap(params) if isinstance(params, nn.Module) else None
         self._parameters: list[Tensor] = []
-        self._started = self._joined = False
+        self._started = self._joined = self._off_model = self._unreduced = False
         self._group: TrainingGroup | None = None
         self._inputs: Inputs | None = None
         self._scaler, self._warned = UsersScaler(), set[str]()
-        validator = None if validate is None else Validator(validate, validation_share, model)
-        if validate is not None and model is None:
-            self._warn_once("Without the model itself, LHOpt cannot set evaluation mode for validate.", depth=3)
         listed = params.parameters() if isinstance(params, nn.Module) else params
         listed = ([listed] if isinstance(listed, Tensor) else list(listed)) or [{"params": []}]
         super().__init__(listed, {"maximize": maximize})
@@ -106,15 +117,18 @@ class LHOpt(torch.optim.Optimizer):
         self.policy, self.settings = agent_and_settings(policy, given_settings(keywords, self.param_groups), tensors)
         for group in self.param_groups:
             check_group(group, self.settings)
-        self._guard = StepGuard(model, self.settings.max_consecutive_invalid, self.settings.debug)
-        self._evaluation = Evaluation(ModelWeights(model), self._guard.buffers, validator, average)
-        self._use(self._core_for_groups([], self._first_total_steps))
+        owner = model_of(flattened(self.param_groups)) if model is None else model
+        validator = None if validate is None else Validator(validate, validation_share, owner)
+        self._guard = StepGuard(owner, self.settings.max_consecutive_invalid, self.settings.debug)
+        self._evaluation = Evaluation(ModelWeights(owner), self._guard.buffers, validator, average)
+        self._use(self._core_for_groups([], self.planned_steps))
         self._passes = BackwardPasses(self._parameters)
         self._search = WrapperSearch(params if isinstance(params, nn.Module) else None, self._parameters)
         self._core.start(_ONLY)
         self._after_regrouping()
         self.defaults |= {"lr": float(self._core.hyper.state.lr[0]), "betas": self.param_groups[0]["betas"]}
 
+    @_unwrapped
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if self._parameters:
             check_group(param_group, self.settings)
@@ -126,6 +140,7 @@ class LHOpt(torch.optim.Optimizer):
             self._adopt()
 
     def _adopt(self) -> None:
+        self._follow_state()
         earlier = self._core
         earlier.accumulator.reduce()
         self._use(self._core_for_groups(list(earlier.params), self.total_steps))
@@ -146,11 +161,23 @@ class LHOpt(torch.optim.Optimizer):
         core.updater.share_with(ranks)
         self._evaluation.follow(core, self._parameters, ranks)
         # A state that is never empty also keeps distributed checkpointing from making a step up to fill it.
-        self.state.update((each, param.state) for each, param in zip(self._parameters, core.params, strict=True))
+        self._states = [param.state for param in core.params]
+        self.state.clear()
+        self.state.update(zip(self._parameters, self._states, strict=True))
+
+    def _follow_state(self) -> None:
+        """Takes over the dictionaries that someone has put in `state`, or taken out of it."""
+        if len(self.state) != len(self._states) or not all(map(operator.is_, self.state.values(), self._states)):
+            for parameter, own in zip(self._parameters, self._states, strict=True):
+                entries = dict(self.state.get(parameter, {}))
+                own.clear()
+                own.update(entries)
+            self._use(self._core)
 
     def _join(self) -> None:
         """Before a process's first step: since the constructor the model may have been loaded, moved or wrapped."""
         self._follow_sharding()
+        self._follow_state()
         self._group = find_group(flattened(self.param_groups))
         self._search.remove()
         self._check_groups()
@@ -159,15 +186,17 @@ class LHOpt(torch.optim.Optimizer):
             facts = {"parameters": shapes, "total_steps": self.total_steps, "step": step}
             self._group.check_agreement(**facts, **self.settings.by_name())
         self._use(self._core)
+        if self._unreduced and self._group is not None:
+            self._core.accumulator.leave_unreduced(self._group.ranks)
         if not self._started:
             self._core.start(_ONLY)
-        self._started = self._joined = True
+        self._evaluation.has_best()
+        self._started, self._joined, self._unreduced = True, True, False
 
     def _follow_sharding(self) -> None:
         """Starts afresh if a framework has put other parameters in the places of ours, as Accelerate does for FSDP2."""
         if not self._started and not set(flattened(self.param_groups)).issuperset(self._parameters):
             self._parameters = []
-            self.state.clear()
             self._use(self._core_for_groups([], self.total_steps))
             self._core.start(_ONLY)
             self._after_regrouping()
@@ -199,6 +228,13 @@ class LHOpt(torch.optim.Optimizer):
         elif self._inputs is None:
             self._inputs = Inputs(self._model)
 
+    def _leave_model(self, off: bool = True) -> None:
+        """Takes all our hooks off it, or puts them back."""
+        self._off_model, guard = off, self._guard
+        for owner in (self._inputs, self._passes, guard.buffers, guard.debugger, self._core.statistics.activations):
+            if owner is not None:
+                owner.pause() if off else owner.resume()
+
     def _warn_once(self, message: str, depth: int = 8) -> None:
         if message not in self._warned:
             self._warned.add(message)
@@ -211,7 +247,8 @@ class LHOpt(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 result = closure()
-        self._step(result if loss is None else loss)
+        with Uninterrupted():
+            self._step(result if loss is None else loss)
         return result
 
     @never_compiled
@@ -220,9 +257,15 @@ class LHOpt(torch.optim.Optimizer):
             raise ValueError(f"The loss must be a scalar, not a tensor of shape {tuple(loss.shape)}.")
         if not self._joined:
             self._join()
+        if self._off_model:
+            self._leave_model(False)
+        self._follow_state()
         self._check_loop()
         self._replacements.at_step()
-        self._evaluation.before_step()
+        if self._undecided:
+            # `validate` was interrupted. Since then, this step's forward pass has moved the buffers.
+            with self._evaluation.with_buffers_of_last_step():
+                self._decide()
         core, group, gradients = self._core, self._group, self._ascent(self._weights.gradients())
         ranks, scaled = group.ranks if group else None, "found_inf" in vars(self)
         scaling = self._scaler.unscale(self, gradients) if scaled else []
@@ -243,16 +286,27 @@ class LHOpt(torch.optim.Optimizer):
             step = int(core.clock.state.steps[0])
             skip = self._guard.reject(core.invalid, step, core.params, gradients, value, overflow, ranks)
         if core.clock.window_over[0]:
-            self._evaluation.finish() if self.finished else self._decide()
+            self._finish() if self.finished else self._decide()
         self._after_change()
         if skip is not None:
             self._guard.announce(skip)
 
+    @property
+    def _undecided(self) -> bool:
+        return bool(self._core.clock.window_over[0]) and not self.finished
+
+    def _finish(self) -> None:
+        self._leave_model()
+        self._evaluation.finish()
+
     def _read(self, gradients: list[Tensor | None], loss: Any, more: list[Tensor]) -> tuple[Any, float | None, Any]:
-        """The gradient's norm, the loss and `more`. With the examples' fingerprints they are the step's one read."""
+        """The gradient's norm, the loss and `more`. With what else is wanted they are the step's one read."""
         repeats, on_device = repeats_of(self._core), isinstance(loss, Tensor)
         also = ([_local(loss)] if on_device else []) + ([self._inputs.take()] if self._inputs is not None else [])
-        norms, found = self._core.norms(gradients, more + also)
+        sampled = self._evaluation.before_step()
+        norms, found = self._core.norms(gradients, sampled + more + also)
+        self._evaluation.see(found[: len(sampled)])
+        found = found[len(sampled) :]
         if self._inputs is not None and repeats is not None:
             repeats.see(_ONLY, found[-1], self._group.ranks if self._group else None)
         return norms, None if loss is None else float(found[len(more)][0] if on_device else loss), found[: len(more)]
@@ -311,6 +365,7 @@ class LHOpt(torch.optim.Optimizer):
             self._warn_once(f"{_GOING_BADLY}: {found}.")
 
     @contextmanager
+    @_unwrapped
     def averaged(self) -> Iterator[None]:
         """Inside, the model holds the averaged weights, to evaluate or save. Afterwards it is exactly as it was.
 
@@ -318,22 +373,41 @@ class LHOpt(torch.optim.Optimizer):
         """
         if self._evaluation.begin_average() and self._started:
             self._warn_once("The average of the weights begins only now. Pass average=True to keep one all along.", 4)
-        with self._evaluation.averaged():
-            yield
+        was_off = self._off_model
+        self._leave_model()
+        try:
+            self._follow_state()
+            with self._evaluation.averaged():
+                yield
+        finally:
+            self._leave_model(was_off or self.finished)
 
     def _outside_averaged(self, name: str) -> None:
         if self._evaluation.inside:
             raise RuntimeError(f"{name} cannot be called inside averaged(), where the model holds other weights.")
 
+    @_unwrapped
     def report(self, validation_loss: Tensor | float) -> None:
         """Takes the validation loss of the weights that the model holds. All ranks must call, and act on their mean.
 
-        If it has risen, the model may get its best weights back.
+        At the end of the budget the model gets its best weights back, if the loss has risen since.
         """
         if not self._joined:
             self._join()
             self._joined = False
-        self._evaluation.report(as_number(validation_loss))
+        self._follow_state()
+        with Uninterrupted():
+            self._evaluation.report(as_number(validation_loss))
+
+    def expect_end(self, model: nn.Module) -> None:
+        """For a caller that scores this `model` and then saves it. Reports change no weights until `end`."""
+        self._evaluation.expect_end(unwrap(model))
+
+    def end(self, best: bool = True) -> None:
+        """For a caller that knows when training is over: takes our hooks off, and leaves the `best` weights."""
+        self._leave_model()
+        if best and self._started:
+            self._evaluation.end()
 
     @property
     def total_steps(self) -> int | None:
@@ -341,15 +415,19 @@ class LHOpt(torch.optim.Optimizer):
         return self._core.clock.budget
 
     @total_steps.setter
+    @_unwrapped
     def total_steps(self, steps: int | None) -> None:
         steps, position = as_budget(steps), self._core.clock.position[0]
         if steps != self.total_steps:
             if steps is not None and steps < position:
                 raise ValueError(f"total_steps counts from the start, so it cannot be {steps} after {position:.0f}.")
+            self._follow_state()
+            if self.finished:
+                self._evaluation.begin_stage()
             self._core.clock.change_budget(steps)
             self._core.refresh()
             self._use(self._core)
-            self._evaluation.finish()
+            self._finish() if self.finished else self._leave_model(self._evaluation.inside)
             self._after_change()
 
     def _window_loss(self) -> float | None:
@@ -363,6 +441,12 @@ class LHOpt(torch.optim.Optimizer):
     def expect_accumulation(self) -> None:
         """For a caller whose budget allows for the loop's own accumulation, which then needs no warning."""
         self._passes.remove()
+
+    def exempt_from_decay(self, parameters: Iterable[Tensor]) -> None:
+        """Before the first step of a run with a `weight_decay`, for a caller that cannot split its groups."""
+        params = dict(zip(self._parameters, self._core.params, strict=True))
+        for parameter in parameters:
+            params[parameter].decays, params[parameter].weight_decay = False, 0.0
 
     @property
     def steps(self) -> int:
@@ -398,28 +482,33 @@ class LHOpt(torch.optim.Optimizer):
         windows = [e | {"steps": end, "loss": value} for e, end, value in zip(self.history, ends, losses, strict=False)]
         return draw({"LHOpt": windows}, self.settings.action_names[: len(self.settings.actions)])
 
+    @_unwrapped
     def state_dict(self) -> dict[str, Any]:
         self._follow_sharding()
+        self._follow_state()
         if self._core.accumulator.unreduced is not None:
             self._warn_once(
-                "The gradients accumulated under no_sync are this rank's alone, so a run resumed from this state will "
-                "differ a little. Take the step before a checkpoint outside no_sync.",
-                depth=3,
+                "The gradients accumulated under no_sync are this rank's alone. Save each rank's state, or take the "
+                "step before a checkpoint outside no_sync.",
+                depth=4,
             )
         if self._evaluation.inside:
-            self._warn_once("A checkpoint from inside averaged() resumes from the averaged weights.", depth=3)
+            self._warn_once("A checkpoint from inside averaged() resumes from the averaged weights.", depth=4)
         # As the first hook, so that the user's hooks see all of the state.
         with self.register_state_dict_post_hook(LHOpt._complete, prepend=True):  # type: ignore[arg-type]
             return super().state_dict()
 
     def _complete(self, state_dict: dict[str, Any]) -> None:
+        evaluation, tensors = self._evaluation.save()
         saved_run.pack(
             state_dict,
             self._core,
             self._parameters,
             self.param_groups,
-            first_total_steps=self._first_total_steps,
-            evaluation=self._evaluation.save(),
+            tensors,
+            first_total_steps=self.planned_steps,
+            evaluation=evaluation,
+            unreduced=self._unreduced or self._core.accumulator.unreduced is not None,
             started=self._started,
             history=self.history,
             skips=self.skips,
@@ -427,6 +516,7 @@ class LHOpt(torch.optim.Optimizer):
             agent=self.policy.state_dict() if self.policy else None,
         )
 
+    @_unwrapped
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """All or nothing: a state that is refused leaves the optimiser as it was."""
         self._outside_averaged("load_state_dict")
@@ -439,8 +529,8 @@ class LHOpt(torch.optim.Optimizer):
             except (KeyError, IndexError, TypeError) as error:
                 raise ValueError(f"The saved state is damaged or incomplete: {error!r}.") from None
             # torch would cast the tensors to their parameter's dtype, and share their memory.
-            groups = [{k: v for k, v in group.items() if k != "lhopt"} for group in state_dict["param_groups"]]
-            return {"state": {}, "param_groups": groups}
+            groups = state_dict["param_groups"]
+            return {"state": {}, "param_groups": [{k: g[k] for k in g if not k.startswith("lhopt")} for g in groups]}
 
         def commit(_: Any) -> None:
             self._guard.skips = loaded.pop("skips")
@@ -449,6 +539,7 @@ class LHOpt(torch.optim.Optimizer):
             self._core.refresh()
             self._guard.buffers.begin()
             self._after_regrouping()
+            self._leave_model(self.finished)
 
         # After the user's pre-hooks, and before their post-hooks.
         with self.register_load_state_dict_pre_hook(prepare), self.register_load_state_dict_post_hook(commit, True):
@@ -462,10 +553,17 @@ class LHOpt(torch.optim.Optimizer):
         )
         if policy and run["agent"]:
             policy.load_state_dict(run["agent"])
+        evaluation = self._evaluation.resumed(run["evaluation"], run["tensors"], core, parameters)
+        budget = saved_run.budget_to_resume(run, self.planned_steps, self.total_steps, core.clock)
+        if budget != core.clock.budget:
+            if core.clock.budget is not None:
+                evaluation.begin_stage()
+            core.clock.change_budget(budget)
         return {
             "_core": core,
             "_parameters": parameters,
-            "_evaluation": self._evaluation.resumed(run["evaluation"], core),
+            "_evaluation": evaluation,
+            "_unreduced": run["unreduced"],
             "settings": core.given_settings,
             "policy": policy,
             "_started": run["started"],

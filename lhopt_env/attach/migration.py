@@ -1,10 +1,16 @@
-"""Reads `LHOpt`'s state of format 1 as one of format 2."""
+"""Reads `LHOpt`'s states of formats 1 and 2 as ones of today's."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
+from lhopt_env.optim.control.hyperparameters import USUAL_CLIP
+from lhopt_env.optim.core import InnerOptimizer
+from lhopt_env.optim.outliers import OutlierState
 from lhopt_env.optim.rules.shampoo import REFRESH_STEPS
+from lhopt_env.optim.settings import OptimSettings
 
 # Settings that came later, at the values that give the same steps as before.
 _AS_THEY_WERE = {
@@ -34,7 +40,6 @@ def from_format_1(run: dict[str, Any], identity: dict[str, Any]) -> dict[str, An
         "clock": {name: counts[name] for name in ("steps", "updates", "window")}
         | {"window_steps": steps, "changed_at": 0, "changed_factor": 0},
         "average": {"count": 0, "added": 0},
-        "restraint": {"rises": 0, "best_rates": zeros, "ceilings": zeros},
         "invalid": {name: counts[name] for name in ("skipped", "in_a_row")}
         | {"in_window": steps - valid, "excused": counts["pardoned"]},
         "accumulator": {"pending": updater["pending"]},
@@ -82,3 +87,57 @@ def from_format_1(run: dict[str, Any], identity: dict[str, Any]) -> dict[str, An
             part: {k: [np.asarray(v).tolist()] for k, v in state.items()} for part, state in states.items() if state
         },
     }
+
+
+def from_format_2(run: dict[str, Any]) -> dict[str, Any]:
+    """That format held the buffers as lists. A run that had gone back loses the lower rate that it then got."""
+    core, old, zeros = run["core"], run["evaluation"], [[0] * len(run["roles"])]
+    record = old["record"]
+    losses = {key: record[key] for key in ("best", "best_step", "latest", "latest_step", "interval") if key in record}
+    if record.get("latest") is not None and record["latest"] > record["best"]:
+        losses["since_best"] = [record["latest"]]
+    losses["ended"] = run["total_steps"] is not None and record.get("ended_at") == run["total_steps"]
+    lists = {"best": old["best_buffers"], "statistics": old["statistics"]}
+    # No precision is lost, and each is cast to its buffer's when it is used.
+    tensors = {name: {key: torch.from_numpy(np.array(v)) for key, v in kept.items()} for name, kept in lists.items()}
+    added = {"updater": {"reached": zeros}, "average": {"restarted": zeros}}
+    states = {name: core[name] | entries for name, entries in added.items()}
+    return run | {
+        "core": core | states | {"outliers": OutlierState(1).save()},
+        "evaluation": {"losses": losses, "validated": False},
+        "tensors": tensors | {"edits": {}, "frozen": {}},
+        "trainable": None,
+        "unreduced": False,
+    }
+
+
+def rule_state_of_format_2(entries: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """A torch optimiser's state stood among each parameter's entries."""
+    states = [{k.removeprefix("rule."): v for k, v in each.items() if k.startswith("rule.")} for each in entries]
+    return {"state": dict(enumerate(states)), "groups": {}}
+
+
+def clipping_to_resume(saved: dict[str, Any], own: OptimSettings) -> dict[str, Any]:
+    """Both formats clipped unasked. Such a run goes on unclipped, unless the optimiser or its policy names a kind."""
+    # Format 1 knew no normalising, so its moments are in the gradients' own unit.
+    kind = saved.get("clipping", "relative" if own.clipping == "normalise" else own.clipping_kind)
+    unasked = kind in ("relative", "normalise") and saved.get("grad_norm_clip", USUAL_CLIP) == USUAL_CLIP
+    if unasked and own.clipping_kind == "outliers":
+        return {"clipping": own.clipping, "grad_norm_clip": None}
+    return {"clipping": kind}
+
+
+def continue_unclipped(core: InnerOptimizer, saved: dict[str, Any]) -> None:
+    """Takes the clipper's running norm for the typical one, and gives the rule's moments the unit that it now has."""
+    clipper = core.clipper
+    if core.settings.clipping_kind != "outliers" or not clipper.state.correction[0]:
+        return
+    norm, state = clipper.running_norm, clipper.outliers.state
+    state.count[:] = core.clock.state.updates
+    state.recent[:] = state.peak[:] = state.highest[:] = norm
+    state.unit[:], state.mean_square[:] = (norm, 1) if clipper.rescales else (0, norm**2)
+    factor = (norm[0] if saved.get("clipping") == "normalise" else 1) / clipper.unit[0]
+    powers = {"momentum": 1, "usual_norm": 1, "variance": 2, "left_gram": 2, "right_gram": 2}
+    for param in core.params:
+        for name in powers.keys() & param.state.keys():
+            param.state[name] *= factor ** powers[name]

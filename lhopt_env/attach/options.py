@@ -13,15 +13,24 @@ from lhopt_env.policy.agent import Agent
 from lhopt_env.policy.loading import load_agent, run_settings
 from lhopt_env.policy.network import shipped_names
 
-_OPTIMIZERS = [each for each in vars(torch.optim).values() if inspect.isclass(each) and hasattr(each, "zero_grad")]
 _OWN = {"params", "defaults", "lr", "weight_decay", "maximize", "betas", "eps", "momentum"}
-_UNSUPPORTED = {name for each in _OPTIMIZERS for name in inspect.signature(each).parameters} - _OWN
+
+
+def _other_options(*optimizers: Any) -> set[str]:
+    return {name for each in optimizers for name in inspect.signature(each).parameters} - _OWN
+
+
+_UNSUPPORTED = _other_options(
+    *(c for c in vars(torch.optim).values() if inspect.isclass(c) and hasattr(c, "zero_grad"))
+)
+# Wrappers such as SAM keep their own options in our groups, under names that rarer optimisers have too, like "rho".
+_UNSUPPORTED_IN_GROUPS = _other_options(torch.optim.Adam, torch.optim.SGD)
 # These have one start for the whole run.
 SHARED = ("betas", "eps", "momentum")
 
 
-def _refuse_unsupported(options: Mapping[str, Any]) -> None:
-    for name in sorted(_UNSUPPORTED & options.keys()):
+def _refuse_unsupported(options: Mapping[str, Any], names: set[str] = _UNSUPPORTED) -> None:
+    for name in sorted(names & options.keys()):
         # LHOpt does as torch would with each of them off, but for this one.
         if options[name] is not None and bool(options[name]) != (name == "decoupled_weight_decay"):
             raise ValueError(f"LHOpt does not support torch's option {name}={options[name]!r}. Leave it out.")
@@ -62,7 +71,7 @@ def given_settings(keywords: Mapping[str, Any], groups: Sequence[Mapping[str, An
 
 
 def check_group(group: Mapping[str, Any], settings: OptimSettings) -> None:
-    _refuse_unsupported(group)
+    _refuse_unsupported(group, _UNSUPPORTED_IN_GROUPS)
     for key in ("lr", "weight_decay"):
         if group.get(key) is not None and not 0 <= group[key] < math.inf:
             raise ValueError(f"A group's {key} must be finite and not negative, not {group[key]!r}.")

@@ -1,23 +1,33 @@
-"""What `LHOpt` saves, and what a saved state gives it. All but the parameters' tensors is one JSON text."""
+"""What `LHOpt` saves, and what a saved state gives it. All but its tensors is one JSON text."""
 
 import dataclasses
 import json
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from lhopt_env.attach.groups import Group, flattened, params_of, with_options
-from lhopt_env.attach.migration import from_format_1
-from lhopt_env.attach.saved_tensors import export_tensors, import_tensors
+from lhopt_env.attach.migration import (
+    clipping_to_resume,
+    continue_unclipped,
+    from_format_1,
+    from_format_2,
+    rule_state_of_format_2,
+)
+from lhopt_env.attach.saved_tensors import export_tensors, import_tensors, whole_tensors
+from lhopt_env.optim.control.clock import Clock
 from lhopt_env.optim.core import InnerOptimizer
 from lhopt_env.optim.heuristics.choice import heuristics_for
 from lhopt_env.optim.master_weights import MasterWeights
 from lhopt_env.optim.params import Param
 from lhopt_env.optim.settings import OptimSettings
+from lhopt_env.optim.torch_updater import TorchUpdater
 
-FORMAT = 2
+FORMAT = 3
 # A state must agree with the optimiser on these.
 _FIXED = ("rule", "actions", "tensor_actions")
 # These stay the optimiser's own: they belong to its agent, or to this process. A state brings all other settings along.
@@ -34,24 +44,41 @@ def make_core(
 
 
 def pack(
-    state_dict: dict[str, Any], core: InnerOptimizer, parameters: Sequence[Tensor], groups: Sequence[Group], **more: Any
+    state_dict: dict[str, Any],
+    core: InnerOptimizer,
+    parameters: Sequence[Tensor],
+    groups: Sequence[Group],
+    tensors: dict[str, Any],
+    **more: Any,
 ) -> None:
     """Completes torch's `state_dict`."""
     keys, place = flattened(state_dict["param_groups"]), {each: index for index, each in enumerate(flattened(groups))}
-    for index, parameter in enumerate(parameters):
-        to_be_filled = parameter.requires_grad and not more["started"]
-        state_dict["state"][keys[place[parameter]]] = export_tensors(core, index, to_be_filled)
+    tensors = tensors | {"frozen": {}}
+    for index, (parameter, param) in enumerate(zip(parameters, core.params, strict=True)):
+        entries = export_tensors(core, index, parameter.requires_grad and not more["started"])
+        state_dict["state"][keys[place[parameter]]] = entries if parameter.requires_grad or more["started"] else {}
+        if not (parameter.requires_grad and (param.trainable or param.shard)):
+            tensors["frozen"][index] = whole_tensors(entries) if param.state else {}
     run = {
         "order": [place[parameter] for parameter in parameters],
         "settings": core.given_settings.by_name(),
         "roles": [param.role for param in core.params],
         "matrices": [param.matrices for param in core.params],
+        "trainable": [param.trainable for param in core.params],
         "core": {name: state.save() for name, state in core.states.items()},
         "dropout": core.hyper.dropouts.starts.tolist(),
     }
-    # Frameworks carry only "state" and "param_groups". As one string, `run` is not taken apart by any of them.
-    saved = {"format": FORMAT, "total_steps": core.clock.budget, "run": json.dumps(run | more)}
-    state_dict["param_groups"][0]["lhopt"] = saved
+    # Frameworks carry only "state" and "param_groups". None of them takes a string or a tuple apart.
+    group = state_dict["param_groups"][0]
+    group["lhopt"] = {"format": FORMAT, "total_steps": core.clock.budget, "run": (json.dumps(run | more), tensors)}
+    if isinstance(core.updater, TorchUpdater):
+        group[_rule_key(core)] = (core.updater.state_dict(),)
+
+
+def _rule_key(core: InnerOptimizer) -> str:
+    """A torch optimiser that serves as the rule knows only this rank's shards."""
+    sharded = any(param.shard for param in core.params)
+    return f"lhopt_rule_{dist.get_rank()}_of_{dist.get_world_size()}" if sharded else "lhopt_rule"
 
 
 def unpack(state_dict: dict[str, Any]) -> dict[str, Any]:
@@ -62,10 +89,12 @@ def unpack(state_dict: dict[str, Any]) -> dict[str, Any]:
             "This state was not saved by LHOpt, or was flattened (flatten_optimizer_state_dict), so it holds no "
             "clock and no decisions to resume from."
         )
-    if saved["format"] not in (1, FORMAT):
+    if saved["format"] not in range(1, FORMAT + 1):
         raise ValueError(f"The state has format {saved['format']}, and this release reads formats up to {FORMAT}.")
-    run = json.loads(saved["run"]) | {"format": saved["format"], "total_steps": saved["total_steps"]}
-    return from_format_1(run, saved) if saved["format"] == 1 else run
+    text, tensors = saved["run"] if saved["format"] > 2 else (saved["run"], None)
+    run = json.loads(text) | {"format": saved["format"], "total_steps": saved["total_steps"], "tensors": tensors}
+    run = from_format_1(run, saved) if saved["format"] == 1 else run
+    return from_format_2(run) if saved["format"] <= 2 else run
 
 
 def _settings_to_resume(run: dict[str, Any], own: OptimSettings) -> OptimSettings:
@@ -74,17 +103,15 @@ def _settings_to_resume(run: dict[str, Any], own: OptimSettings) -> OptimSetting
     for key in _FIXED:
         if saved.get(key, named[key]) != named[key]:
             raise ValueError(f"The state was saved with {key}={saved[key]!r}, but this LHOpt has {named[key]!r}.")
-    if "clipping" not in saved and own.clipping == "normalise":
-        # Format 1 knew no normalising, so its moments are in the gradients' own unit.
-        saved = saved | {"clipping": "relative"}
+    saved = saved | clipping_to_resume(saved, own) if run["format"] < FORMAT else saved
     return OptimSettings.parse(**own.model_dump() | {k: v for k, v in saved.items() if k not in (*_FIXED, *_KEPT)})
 
 
 def _restore(core: InnerOptimizer, run: dict[str, Any]) -> None:
     """Into a new core, which is of no use if this fails."""
     for name, state in core.states.items():
-        # Only trackers read these, and another agent may have others.
-        optional = name in ("repeats", "summaries")
+        # Another agent may have other trackers and heuristics.
+        optional = name in ("repeats", "summaries", "pretrained_tables")
         if name in run["core"] and not (name == "summaries" and not core.statistics.summaries.kinds):
             state.load(run["core"][name])
         elif vars(state) and not optional:
@@ -119,26 +146,46 @@ def resumed_core(
     known = params_of(groups, model) | dict(zip(parameters, own.params, strict=True))
     parameters, keys = ([each[index] for index in order] for each in (flattened(groups), flattened(saved_groups)))
     group_of = {key: group for group in saved_groups for key in group["params"]}
+    stored = zip(parameters, run["roles"], run["matrices"], run["trainable"] or [None] * len(keys), strict=True)
     params = [
-        with_options(dataclasses.replace(known[each], role=role, matrices=count, state={}), group_of[key], settings)
-        for each, role, count, key in zip(parameters, run["roles"], run["matrices"], keys, strict=True)
+        dataclasses.replace(known[each], role=role, matrices=count, state={}, trainable=_either(was, known[each]))
+        for each, role, count, was in stored
     ]
+    params = [with_options(param, group_of[key], settings) for param, key in zip(params, keys, strict=True)]
     MasterWeights(parameters, params)
     core = make_core(params, run["total_steps"], settings, model)
     _restore(core, run)
-    for index, key in enumerate(keys if run["started"] else ()):
-        import_tensors(core, index, state_dict["state"].get(key, {}))
-    if (budget := _budget_to_resume(run, own.clock.budget, core.clock.position[0])) != core.clock.budget:
-        core.clock.change_budget(budget)
+    if run["started"]:
+        entries = [run["tensors"]["frozen"].get(i) or state_dict["state"].get(key, {}) for i, key in enumerate(keys)]
+        for index, own_entries in enumerate(entries):
+            import_tensors(core, index, own_entries)
+        if isinstance(core.updater, TorchUpdater):
+            core.updater.load_state_dict(_rule_state(core, run, saved_groups[0], entries))
+        if run["format"] < FORMAT:
+            continue_unclipped(core, run["settings"])
     return core, parameters
 
 
-def _budget_to_resume(run: dict[str, Any], own: int | None, position: float) -> int | None:
-    """The state's budget if the optimiser was made as the saved one was, and else the optimiser's larger one."""
-    saved = run["total_steps"]
-    if own == run["first_total_steps"]:
+def _either(saved: bool | None, known: Param) -> bool:
+    return known.trainable if saved is None else saved
+
+
+def _rule_state(core: InnerOptimizer, run: dict[str, Any], group: Group, entries: Sequence[Any]) -> dict[str, Any]:
+    if run["format"] < FORMAT:
+        return rule_state_of_format_2(entries)
+    if (key := _rule_key(core)) not in group:
+        raise ValueError(f"The state lacks {key!r}. With a torch optimiser as its rule, a run needs the same layout.")
+    return group[key][0]
+
+
+def budget_to_resume(run: dict[str, Any], planned: int | None, own: int | None, clock: Clock) -> int | None:
+    """The state's budget, unless the optimiser was made with a larger one than the saved one was."""
+    saved, position = run["total_steps"], clock.position[0]
+    if run["first_total_steps"] in (planned, own) or (own is None and not clock.finished[0]):
         return saved
-    if own is not None and own < (saved or position):
+    if own is None:
+        warnings.warn(f"The saved run has spent its total_steps={saved}, and goes on open-ended.", stacklevel=2)
+    elif own < (saved or position):
         raise ValueError(
             f"The state was saved with total_steps={saved} at step {position:.0f}, but this LHOpt has only {own}. "
             "To shorten the run, load the state first and then set total_steps."

@@ -2,10 +2,10 @@
 
 That library loads into the `state_dict` of a new optimiser: it fills the entries that it finds there, and passes over
 all others in silence. So every entry that a parameter can have is always present. One that does not exist at the moment
-is the number 0, and in an optimiser that has not begun it is a tensor of zeros, ready to be filled.
+is the number 0, and in an optimiser that has not begun it is a tensor of zeros, ready to be filled. The library drops
+the entries of a parameter that is frozen while it loads, so `saved_run` keeps those in a second place.
 """
 
-import copy
 from typing import Any
 
 import torch
@@ -17,10 +17,6 @@ from lhopt_env.optim.core import InnerOptimizer
 from lhopt_env.optim.master_weights import HALVES
 from lhopt_env.optim.params import Param
 from lhopt_env.optim.rules.base import Rule
-from lhopt_env.optim.torch_updater import TorchUpdater
-
-# The state of a torch optimiser that serves as the rule is saved under its own keys, behind this.
-_OUTSIDE = "rule."
 
 
 def _shapes(param: Param, rule: Rule) -> dict[str, tuple[int, ...]]:
@@ -44,13 +40,13 @@ def export_tensors(core: InnerOptimizer, index: int, to_be_filled: bool) -> dict
         tensors = {name: param.weight.new_zeros(shapes[name], dtype=_precise(param)) for name in wanted}
     entries: dict[str, Any] = dict.fromkeys(shapes, 0)
     for name, tensor in tensors.items():
-        if tensor._base is not None and tensor._base.numel() > tensor.numel():
-            # A pickle of a view holds all of its bucket.
-            tensor = tensor.clone()
         entries[name] = state_shard(param, rule, name).joined(tensor) if param.shard else tensor
-    if isinstance(core.updater, TorchUpdater):
-        entries |= {f"{_OUTSIDE}{name}": value for name, value in core.updater.own_state(index).items()}
     return entries
+
+
+def whole_tensors(entries: dict[str, Any]) -> dict[str, Tensor]:
+    """For a place where no library handles shards. All ranks must call."""
+    return {name: _whole(entry) for name, entry in entries.items() if isinstance(entry, Tensor)}
 
 
 def import_tensors(core: InnerOptimizer, index: int, entries: dict[str, Any]) -> None:
@@ -78,9 +74,3 @@ def import_tensors(core: InnerOptimizer, index: int, entries: dict[str, Any]) ->
         entry = shard.own(entry) if shard else _whole(entry)
         if name != "master" or param.weight.dtype in HALVES:
             param.state[name] = entry.to(param.weight.device, _precise(param), copy=True)
-    if isinstance(core.updater, TorchUpdater):
-        for name, value in entries.items():
-            if name.startswith(_OUTSIDE):
-                if isinstance(value, Tensor) and value.ndim:
-                    value = value.to(param.weight.device, _precise(param) if value.is_floating_point() else None)
-                core.updater.own_state(index)[name.removeprefix(_OUTSIDE)] = copy.deepcopy(value)

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lhopt_env.attach.modes import in_mode
 from lhopt_env.observers.ranks import Ranks
 from lhopt_env.observers.shards import is_sharded
 
@@ -30,7 +31,6 @@ def as_number(value: Any) -> float:
 @contextmanager
 def _undisturbed(model: nn.Module | None, device: torch.device) -> Iterator[None]:
     """Evaluation mode, no gradients, and the same random numbers each time. All are as they were afterwards."""
-    modes = [(module, module.training) for module in (model.modules() if model is not None else ())]
     numpy, python = np.random.get_state(), random.getstate()  # noqa: NPY002
     devices = [] if device.type == "cpu" else [device]
     with torch.no_grad(), torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"):
@@ -40,14 +40,11 @@ def _undisturbed(model: nn.Module | None, device: torch.device) -> Iterator[None
                 torch.get_device_module(each).set_rng_state(torch.Generator(each).manual_seed(0).get_state(), each)
             np.random.seed(0)  # noqa: NPY002
             random.seed(0)
-            if model is not None:
-                model.eval()
-            yield
+            with in_mode(model, False):
+                yield
         finally:
             np.random.set_state(numpy)  # noqa: NPY002
             random.setstate(python)
-            for module, training in modes:
-                module.training = training
 
 
 class Validator:

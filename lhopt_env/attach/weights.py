@@ -1,41 +1,84 @@
-"""A model's weights and buffers, and how the averaged and the best ones get into it and out again."""
+"""A model's weights and buffers, and how other values get into it and out again."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from lhopt_env.optim.average import STATISTICS, Average, assign, holding
-from lhopt_env.optim.invalid.buffers import kept_buffers
-from lhopt_env.optim.params import Param, own_values
+from lhopt_env.attach.modes import in_mode
+from lhopt_env.observers.shards import Shard, is_sharded
+from lhopt_env.optim.average import STATISTICS, Average
+from lhopt_env.optim.invalid.buffers import buffer_places, is_persistent, is_plain, same_values
+from lhopt_env.optim.params import Param, own_values, plain_path
+
+
+class Entry(NamedTuple):
+    """A parameter or a buffer."""
+
+    values: Tensor
+    """Those that this rank stores, not copied."""
+    param: Param | None = None
+    """If it is in the optimiser."""
+    parameter: Tensor | None = None
+    buffer: tuple[nn.Module, str] | None = None
+
+    @property
+    def persistent(self) -> bool:
+        return self.buffer is None or is_persistent(*self.buffer)
+
+    def is_of(self, parameters: set[Tensor]) -> bool:
+        """Whether it is one of them, or a buffer beside one."""
+        return not parameters.isdisjoint(self.buffer[0].parameters(False) if self.buffer else [self.parameter])
 
 
 class ModelWeights:
-    """A parameter's best values are in its state, under "best". Those of the buffers are here."""
-
     def __init__(self, model: nn.Module | None) -> None:
-        self._model, self._places = model, kept_buffers(model)
-        self._statistics = {key: place for key, place in self._places.items() if place[1] in STATISTICS}
-        self.best_buffers: dict[str, Tensor] = {}
+        self.set_model(model)
+
+    def set_model(self, model: nn.Module | None) -> None:
+        self._model = model
+        self._statistics = {key: place for key, place in buffer_places(model).items() if place[1] in STATISTICS}
 
     def follow(self, parameters: Sequence[Tensor], params: Sequence[Param]) -> None:
-        self._pairs = list(zip(parameters, params, strict=True))
-        self._unsaved = [pair for pair in self._pairs if "best" not in pair[1].state]
+        self.parameters, self.params = parameters, params
 
-    def _weights(self) -> list[Tensor]:
-        return [own_values(parameter, param.shard) for parameter, param in self._pairs]
-
-    def _buffers(self) -> dict[str, Tensor]:
-        return {key: getattr(*place) for key, place in self._places.items()}
+    def own(self) -> list[Tensor]:
+        """The values of the optimiser's parameters."""
+        return [own_values(each, param.shard) for each, param in zip(self.parameters, self.params, strict=True)]
 
     def statistics(self) -> dict[str, Tensor]:
-        return {key: getattr(*place) for key, place in self._statistics.items()}
+        return {key: found for key, place in self._statistics.items() if (found := getattr(*place, None)) is not None}
+
+    def buffers(self) -> dict[str, Entry]:
+        places = {key: (getattr(*place), place) for key, place in buffer_places(self._model).items()}
+        return {key: Entry(found.detach(), buffer=place) for key, (found, place) in places.items() if is_plain(found)}
+
+    def entries(self) -> dict[str, Entry]:
+        """All that the model's output rests on, by path, but for quantised weights."""
+        named = self._model.named_parameters() if self._model is not None else ()
+        paths = {each: f"parameter {index}" for index, each in enumerate(self.parameters)}
+        paths |= {each: plain_path(path) for path, each in named}
+        params, entries = dict(zip(self.parameters, self.params, strict=True)), self.buffers()
+        for each, path in paths.items():
+            param = params.get(each)
+            values = own_values(each, param.shard if param else Shard(each) if is_sharded(each) else None)
+            if is_plain(values) and values.element_size() > 1:
+                entries[path] = Entry(values.detach(), param, each)
+        return entries
+
+    @contextmanager
+    def at_rest(self) -> Iterator[None]:
+        """For reading and writing. In evaluation mode a model may have folded some of its weights into others."""
+        self._reshard()
+        with in_mode(self._model, True), torch.no_grad():
+            yield
+        torch.clear_autocast_cache()
 
     def _reshard(self) -> None:
         """After an evaluation FSDP keeps the weights that it gathered, and would use them again."""
-        if self._model is not None and any(param.shard for _, param in self._pairs):
+        if self._model is not None and any(param.shard for param in self.params):
             from torch.distributed.fsdp import FSDPModule
 
             for module in self._model.modules():
@@ -45,53 +88,50 @@ class ModelWeights:
     @contextmanager
     def holding(self, average: Average | None) -> Iterator[None]:
         """All buffers are restored on leaving, so that batch norm can be calibrated inside."""
-        buffers = self._buffers()
-        with holding(average.pairs(self._weights(), buffers) if average else [], also=buffers.values()):
-            self._reshard()
-            try:
-                yield
-            finally:
-                self._reshard()
+        with self.at_rest():
+            buffers, own = _copies(self.buffers()), self.own()
+            weights = {index: own[index].clone() for index in (average.indices if average else ())}
+        try:
+            if average is not None:
+                with self.at_rest():
+                    average.write(own, self.statistics())
+            yield
+        finally:
+            with self.at_rest():
+                own = self.own()
+                for index, values in weights.items():
+                    own[index].copy_(values)
+                put(self.buffers(), buffers)
 
-    def take(self, average: Average) -> None:
-        """Puts the average in the model for good."""
-        weights, buffers = self._weights(), self._buffers()
-        assign(average.pairs(weights, buffers))
-        average.restart_from(weights, buffers)
-        self._reshard()
-
-    def keep_best(self) -> None:
-        """The model's present weights. A frozen parameter gets no copy until it has a gradient."""
-        self._keep([pair for pair in self._pairs if pair[0].requires_grad or pair[1].state])
-        self.best_buffers = {key: buffer.detach().clone() for key, buffer in self._buffers().items()}
-
-    def keep_thawed(self) -> None:
-        """Before each step of a run that has best weights."""
-        if thawed := [pair for pair in self._unsaved if pair[0].grad is not None]:
-            self._keep(thawed)
-
-    def _keep(self, pairs: Sequence[tuple[Tensor, Param]]) -> None:
-        for parameter, param in pairs:
-            values = own_values(parameter, param.shard).detach()
-            param.state["best"] = values.to(_precise(values), copy=True)
-        self._unsaved = [pair for pair in self._unsaved if "best" not in pair[1].state]
-
-    def go_back(self, average: Average) -> None:
-        """Puts the best weights in the model, and in the average."""
-        weights, buffers = self._weights(), self._buffers()
-        assign([(own, p.state["best"]) for own, (_, p) in zip(weights, self._pairs, strict=True) if "best" in p.state])
-        assign([(buffers[key], best) for key, best in self.best_buffers.items()])
-        average.restart_from(weights, buffers)
-        self._reshard()
-
-    def buffers_from(self, saved: Mapping[str, Any]) -> dict[str, Tensor]:
-        """From lists, without rounding to 16 bits. An optimiser that was not given the model has no use for them."""
-        return {
-            key: torch.tensor(saved[key], dtype=_precise(buffer), device=buffer.device).reshape(buffer.shape)
-            for key, buffer in self._buffers().items()
-            if key in saved
-        }
+    @contextmanager
+    def trying(self, values: Mapping[str, Tensor]) -> Iterator[None]:
+        """Inside, the model holds these values of its `entries`."""
+        with self.at_rest():
+            entries = self.entries()
+            before = _copies(entries, differing(entries, values))
+        try:
+            with self.at_rest():
+                put(entries, values)
+            yield
+        finally:
+            with self.at_rest():
+                put(self.entries(), before)
 
 
-def _precise(tensor: Tensor) -> torch.dtype:
-    return torch.promote_types(tensor.dtype, torch.float32) if tensor.is_floating_point() else tensor.dtype
+def _copies(entries: Mapping[str, Entry], keys: Iterable[str] | None = None) -> dict[str, Tensor]:
+    return {key: entries[key].values.clone() for key in (entries if keys is None else keys)}
+
+
+def differing(entries: Mapping[str, Entry], values: Mapping[str, Tensor]) -> list[str]:
+    return [key for key, value in values.items() if key in entries and not same_values(entries[key].values, value)]
+
+
+def put(entries: Mapping[str, Entry], values: Mapping[str, Any]) -> None:
+    for key in differing(entries, values):
+        entry, value = entries[key], values[key]
+        now = entry.values
+        if now.shape == value.shape and now.layout == torch.strided and not now.is_inference():
+            now.copy_(value)
+        # A cache that has grown may have its length noted elsewhere.
+        elif entry.buffer is not None and (entry.persistent or now.shape == value.shape):
+            setattr(*entry.buffer, value.to(now, copy=True))

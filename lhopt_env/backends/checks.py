@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
+from lhopt_env.attach.modes import in_mode
 from lhopt_env.backends.base import CannotStack
 from lhopt_env.backends.description import describe, difference
 from lhopt_env.backends.tracing import Pass, failure_means_cannot_stack, unfused
-from lhopt_env.tasks.job import compute_loss, evaluating
+from lhopt_env.tasks.job import compute_loss
 from lhopt_env.tasks.randomness import Purpose, Randomness
 from lhopt_env.tasks.task import Task
 
@@ -67,7 +68,7 @@ def run_plainly(task: Task, one: Pass, model: nn.Module, batches: list[Any], hel
     device, before = weights[0].device, describe(task.loss) + describe(model)
     for index, batch in enumerate(batches):
         if index == 1 and held_out is not None:
-            with _seeded(device), unfused(), evaluating(model), torch.no_grad():
+            with _seeded(device), unfused(), in_mode(model, False), torch.no_grad():
                 loss = compute_loss(task, model, held_out, device)
             yield Example(one.evaluate, held_out, weights, buffers, [loss])
         model.zero_grad()

@@ -5,7 +5,7 @@ import dataclasses
 import math
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import chain
 from typing import Any, Self
@@ -26,7 +26,7 @@ from lhopt_env.backends.validation import StackValidation
 from lhopt_env.backends.vmap import vectorise
 from lhopt_env.devices import upload
 from lhopt_env.observers.inputs import Inputs
-from lhopt_env.optim.average import STATISTICS, Average, holding
+from lhopt_env.optim.average import STATISTICS, Average, restoring
 from lhopt_env.optim.core import InnerOptimizer
 from lhopt_env.optim.params import Gradients, model_params
 from lhopt_env.optim.rules.base import PLAIN
@@ -320,8 +320,12 @@ class Stacked(Backend):
     def statistics(self) -> dict[str, Tensor]:
         return {name: self._buffer(name) for name in self._pass.buffer_names if name.endswith(STATISTICS)}
 
-    def averaged(self, average: Average) -> AbstractContextManager[None]:
-        return holding(average.pairs([param.weight for param in self.params], self.statistics()))
+    @contextmanager
+    def averaged(self, average: Average) -> Iterator[None]:
+        weights, statistics = [param.weight for param in self.params], self.statistics()
+        with restoring([*(weights[index] for index in average.indices), *statistics.values()]):
+            average.write(weights, statistics)
+            yield
 
     def validate(self) -> np.ndarray:
         def losses(batch: Any, stacked: bool) -> np.ndarray:

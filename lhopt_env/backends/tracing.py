@@ -19,10 +19,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from lhopt_env.attach.modes import in_mode
 from lhopt_env.backends.base import CannotStack
 from lhopt_env.optim.params import model_params
 from lhopt_env.tasks.feeds import is_plain
-from lhopt_env.tasks.job import compute_loss, evaluating
+from lhopt_env.tasks.job import compute_loss
 from lhopt_env.tasks.task import Task
 
 aten = torch.ops.aten
@@ -81,7 +82,7 @@ class Pass(nn.Module):
 
     def evaluate(self, weights: Sequence[Tensor], buffers: Sequence[Tensor], batch: Any) -> list[Tensor]:
         # Under no_grad, attention layers take a fused path that has no member axis.
-        with evaluating(self.model), torch.enable_grad():
+        with in_mode(self.model, False), torch.enable_grad():
             return [self._loss([weight.requires_grad_() for weight in weights], buffers, batch)[0]]
 
 

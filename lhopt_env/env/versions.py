@@ -1,4 +1,4 @@
-"""The registered environments. A version's defaults never change, so they are written out here."""
+"""The registered environments. A version keeps its spaces, so its defaults are written out here."""
 
 import gymnasium
 
@@ -20,7 +20,6 @@ V1 = {
         *("log-passes", "log-planned-passes", "log-weights-per-example", "hyperparameters"),
     ),
     "stand_ins": True,
-    "clipping": "normalise",
     "refresh_steps": 60,
     "largest_vocabulary": 256,
     "fade_below": 0.5,

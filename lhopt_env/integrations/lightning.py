@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 try:
@@ -22,10 +23,6 @@ except ImportError as error:
 from lhopt_env.attach.lhopt import LHOpt
 from lhopt_env.integrations.relay import Relay
 
-# With these callbacks a validation loss says nothing about the optimiser's weights, or cannot be compared with an
-# earlier one. They go by name, since the second came with Lightning 2.6.
-_CHANGE_THE_VALIDATED_MODEL = {"ModelPruning", "WeightAveraging"}
-
 
 def _callbacks(trainer: Any, kind: type) -> list[Any]:
     return [callback for callback in trainer.callbacks if isinstance(callback, kind)]
@@ -42,14 +39,17 @@ class _Link(Callback):
         self.relay = Relay(
             params, keywords, self._length, self._log, monitor, f"lhopt-{earlier}" if earlier else "lhopt"
         )
-        self.relay.follow_length()
+        self.relay.follow_caller(trainer.lightning_module)
 
     def _log(self, metrics: dict[str, float], step: int) -> None:
         for logger in self._trainer.loggers:
             logger.log_metrics(metrics, step=step)
 
     def _length(self) -> int | None:
-        """Lightning's estimate also loads the data, and so counts the batches."""
+        """Lightning's estimate counts the batches by setting the loader up, which must not precede its saved state."""
+        if self._trainer.ckpt_path is not None or self._trainer.strategy.restore_checkpoint_after_setup:
+            # Any budget will do until the first batch, at which the run is planned.
+            return 1
         return (self._steps_left(0, 0) or None) if 0 < self._trainer.estimated_stepping_batches < math.inf else None
 
     def _steps_left(self, batch: int, steps_taken: int) -> int | None:
@@ -96,7 +96,9 @@ class _Link(Callback):
             self.relay.plan(self._steps_left(batch_idx, self.relay.optimizer.steps))
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
-        self.relay.add_loss(loss.detach() / (trainer.scaler.get_scale() if trainer.scaler else 1))
+        # `get_scale` would wait for the device.
+        scale = trainer.scaler.scale(loss.new_ones((), dtype=torch.float32)) if trainer.scaler else 1
+        self.relay.add_loss(loss.detach() / scale)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.sanity_checking:
@@ -104,6 +106,9 @@ class _Link(Callback):
             # A metric that only some ranks log would leave them waiting for the others.
             if trainer.strategy.reduce_boolean_decision(value is not None):
                 self.relay.report(value)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.relay.optimizer.end()
 
 
 def _check(trainer: Trainer, keywords: dict[str, Any]) -> None:
@@ -115,7 +120,7 @@ def _check(trainer: Trainer, keywords: dict[str, Any]) -> None:
     if trainer.scaler is not None and trainer.gradient_clip_val:
         raise ValueError(
             "Under '16-mixed' Lightning cannot clip for an optimiser that unscales its own gradients. Leave out "
-            "gradient_clip_val: LHOpt clips by itself."
+            "gradient_clip_val: LHOpt cuts outliers by itself, and clips if you pass clipping= and grad_norm_clip=."
         )
     averaging = StochasticWeightAveraging
     if (
@@ -138,7 +143,7 @@ def use_lhopt(
     module: LightningModule,
     params: nn.Module | Iterable[Any] | None = None,
     *,
-    monitor: str | None = "auto",
+    monitor: str | None = None,
     **keywords: Any,
 ) -> LHOpt:
     """An `LHOpt` for `configure_optimizers` to return, with the trainer's budget, losses and loggers.
@@ -146,16 +151,12 @@ def use_lhopt(
     Args:
         module: The module whose `configure_optimizers` this is.
         params: The submodule, parameters or groups to train. By default the whole module.
-        monitor: The logged metric that is the validation loss. "auto" finds "val_loss" and its usual spellings, and
-            `None` passes none on.
+        monitor: A logged validation loss. With it, `fit` ends on the weights at which it was lowest.
         **keywords: Those of `LHOpt`.
     """
     trainer: Any = module.trainer
     _check(trainer, keywords)
-    kinds = {kind.__name__ for callback in trainer.callbacks for kind in type(callback).__mro__}
-    if monitor == "auto" and kinds & _CHANGE_THE_VALIDATED_MODEL:
-        monitor = None
     link = _Link(trainer, module if params is None else params, monitor, keywords)
-    # First, so that a checkpoint holds the answer to the validation that it follows.
+    # First, so that a checkpoint's state includes the validation that it follows.
     trainer.callbacks = [link, *trainer.callbacks]
     return link.relay.optimizer

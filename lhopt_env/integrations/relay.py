@@ -1,7 +1,5 @@
 """What the framework helpers share: losses and the run's length go to `LHOpt`, and what it does goes to a logger."""
 
-import re
-import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -13,8 +11,6 @@ from lhopt_env.attach.lhopt import LHOpt
 from lhopt_env.attach.saved_run import unpack
 from lhopt_env.observers.shards import is_sharded
 
-_USUAL_MONITOR = r"(val|valid|validation|eval)[_/]loss(/dataloader_idx_0)?"
-
 
 class Relay:
     """Makes an `LHOpt` and hooks into its `step`, to which frameworks pass no loss or only the last micro-batch's.
@@ -23,7 +19,7 @@ class Relay:
         params: For `LHOpt`, as are the `keywords`.
         length: Gives the run's calls of `step`, or `None` if they are not known. `total_steps` overrules it.
         log: Takes metrics and their step.
-        monitor: The name of the validation loss, "auto" for a usual one, or `None`.
+        monitor: The name of the validation loss, or `None`.
         prefix: Of the metrics' names.
     """
 
@@ -38,12 +34,12 @@ class Relay:
     ) -> None:
         if not isinstance(monitor, str | None):
             raise TypeError(f"monitor must be the name of a metric or None, not {monitor!r:.80}.")
-        if keywords.get("validate") is not None and monitor not in ("auto", None):
+        if keywords.get("validate") is not None and monitor is not None:
             raise ValueError(f"monitor={monitor!r} and validate= would be two validation losses. Give one of them.")
-        self._planned = None if "total_steps" in keywords else length()
-        self.optimizer = optimizer = LHOpt(params, **dict[str, Any](total_steps=self._planned) | keywords)
-        self._log, self._prefix = log, prefix
-        self._monitor = monitor if keywords.get("validate") is None else None
+        self._plans = "total_steps" not in keywords
+        keywords = keywords | {"total_steps": length()} if self._plans else keywords
+        self.optimizer = optimizer = LHOpt(params, **keywords)
+        self._log, self._prefix, self._monitor = log, prefix, monitor
         self._loss: Tensor | None = None
         self._decisions = self._skipped = 0
         self._trained_since_report = self._ever_reported = False
@@ -62,30 +58,32 @@ class Relay:
         else:
             self._loss = self._loss + share.detach()
 
-    def follow_length(self) -> None:
-        """For a helper that calls `plan`: a state with a larger budget loads too, since `plan` then shortens it."""
+    def follow_caller(self, model: nn.Module) -> None:
+        """For a helper that calls `plan` and `optimizer.end`. A state then loads with the plan that it had."""
 
-        def make_room(_: Any, state_dict: dict[str, Any]) -> None:
-            if self._planned and (saved := unpack(state_dict)["total_steps"]) and saved > self._planned:
-                self.optimizer.total_steps = self._planned = saved
+        def take_plan(_: Any, state_dict: dict[str, Any]) -> None:
+            self.optimizer.planned_steps = unpack(state_dict)["first_total_steps"]
 
-        self.optimizer.register_load_state_dict_pre_hook(make_room)
+        self.optimizer.expect_end(model)
+        if self._plans:
+            self.optimizer.register_load_state_dict_pre_hook(take_plan)
 
     def plan(self, steps_left: int | None) -> None:
         """Moves the budget if the framework's end has moved. Until then, a budget that the user set stands."""
-        if self._planned and steps_left and (total := self.optimizer.steps + steps_left) != self._planned:
-            self._planned = total
+        optimizer = self.optimizer
+        total = steps_left and optimizer.steps + steps_left
+        if self._plans and total != 0 and total != optimizer.planned_steps:
+            optimizer.planned_steps = total
             # With `update_cost` the run may have spent more than that already.
             with suppress(ValueError):
-                self.optimizer.total_steps = total
+                optimizer.total_steps = total
 
     def validation_loss(self, metrics: Mapping[str, Any]) -> Any:
         """The monitored metric, or `None` if it is absent or the weights have not changed since the last report."""
         if self._monitor is None or not self._trained_since_report:
             return None
-        pattern = _USUAL_MONITOR if self._monitor == "auto" else f"(eval_)?{re.escape(self._monitor)}"
         self._other_metrics |= metrics.keys()
-        return next((value for name, value in metrics.items() if re.fullmatch(pattern, name)), None)
+        return metrics.get(self._monitor, metrics.get(f"eval_{self._monitor}"))
 
     def report(self, value: Any) -> None:
         self._trained_since_report, self._ever_reported = False, True
@@ -93,13 +91,11 @@ class Relay:
 
     def _check_monitor(self) -> None:
         """At the step after a validation, which may have come in parts, one for each data set."""
-        if self._monitor is None or self._ever_reported or not self._other_metrics:
-            return
-        advice = f"among the metrics {sorted(self._other_metrics)}. Name it with monitor=, or pass monitor=None."
-        if self._monitor != "auto":
-            raise ValueError(f"LHOpt did not find its validation loss {self._monitor!r} {advice}")
-        warnings.warn(f"LHOpt did not find a validation loss {advice}", stacklevel=2)
-        self._monitor = None
+        if self._other_metrics and not self._ever_reported:
+            raise ValueError(
+                f"LHOpt did not find its validation loss {self._monitor!r} among the metrics "
+                f"{sorted(self._other_metrics)}. Name one of them with monitor=, or leave that out."
+            )
 
     def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._check_monitor()

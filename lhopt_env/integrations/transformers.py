@@ -1,13 +1,16 @@
 """`LHOpt` in the `Trainer` of Transformers."""
 
+import copy
+import dataclasses
 import math
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
 try:
-    from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback
+    from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback, TrainingArguments
     from transformers.trainer_utils import has_length
 except ImportError as error:
     raise ImportError("This helper needs Transformers: pip install 'lhopt-env[transformers]'.") from error
@@ -43,6 +46,7 @@ class _Link(TrainerCallback):
 
     def on_train_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         self._training = False
+        self._relay.optimizer.end(best=not args.load_best_model_at_end)
 
 
 def _length(trainer: Trainer) -> int | None:
@@ -54,12 +58,34 @@ def _length(trainer: Trainer) -> int | None:
     return math.ceil(args.num_train_epochs * math.ceil(len(loader) / args.gradient_accumulation_steps))
 
 
-def use_lhopt(trainer: Trainer, *, monitor: str | None = "auto", **keywords: Any) -> LHOpt:
-    """Makes `trainer` use an `LHOpt` with its budget, losses and loggers, in place of its own schedule and clipping.
+def _changed(args: TrainingArguments, *names: str) -> list[str]:
+    """Those that the user has set. One that was set to its default cannot be told from one that was left out."""
+    defaults = {field.name: field.default for field in dataclasses.fields(args)}
+    return [name for name in names if getattr(args, name) != defaults[name]]
+
+
+def _keywords(args: TrainingArguments, given: dict[str, Any]) -> dict[str, Any]:
+    """What the arguments for `Trainer`'s own optimiser stand for."""
+    keywords = {"weight_decay": args.weight_decay or None}
+    if _changed(args, "learning_rate"):
+        keywords["lr"] = args.learning_rate
+    ignored = _changed(args, "lr_scheduler_type", "warmup_steps")
+    adam = {"adam_beta1": "momentum", "adam_beta2": "adam_beta_two", "adam_epsilon": "eps"}
+    if callable(given.get("rule")) or given.keys() & {"betas", "adam_eps"}:
+        ignored += _changed(args, *adam)
+    else:
+        keywords |= {adam[name]: getattr(args, name) for name in _changed(args, *adam)}
+    if ignored:
+        warnings.warn(f"LHOpt ignores Trainer's {' and '.join(ignored)}, and sets its own.", stacklevel=3)
+    return keywords | given
+
+
+def use_lhopt(trainer: Trainer, *, monitor: str | None = None, **keywords: Any) -> LHOpt:
+    """Makes `trainer` use an `LHOpt` with its budget, losses and loggers, in place of its own optimiser and schedule.
 
     Args:
-        trainer: Of its training arguments `LHOpt` takes `weight_decay`, unless that is zero.
-        monitor: The metric that is the validation loss. "auto" is "eval_loss", and `None` passes none on.
+        trainer: Its `learning_rate`, `weight_decay`, betas, epsilon and `max_grad_norm` count if you have set them.
+        monitor: A metric that is a validation loss. With it, `train` ends on the weights at which it was lowest.
         **keywords: Those of `LHOpt`.
     """
     args = trainer.args
@@ -80,13 +106,18 @@ def use_lhopt(trainer: Trainer, *, monitor: str | None = "auto", **keywords: Any
     def log(metrics: dict[str, float], step: int) -> None:
         trainer.state.log_history.append(metrics | {"step": step})
         # Trainer.log would also print several dozen numbers at each decision.
-        for callback in trainer.callback_handler.callbacks:
-            if not isinstance(callback, PrinterCallback | ProgressCallback):
-                callback.on_log(args, trainer.state, trainer.control, logs=dict(metrics), model=trainer.model)
+        handler = copy.copy(trainer.callback_handler)
+        handler.callbacks = [c for c in handler.callbacks if not isinstance(c, PrinterCallback | ProgressCallback)]
+        handler.call_event("on_log", trainer.args, trainer.state, trainer.control, logs=dict(metrics))
 
-    keywords = {"weight_decay": args.weight_decay or None} | keywords
-    relay, training_step = Relay(trainer.model, keywords, lambda: _length(trainer), log, monitor), trainer.training_step
-    relay.follow_length()
+    relay = Relay(trainer.model, _keywords(args, keywords), lambda: _length(trainer), log, monitor)
+    relay.follow_caller(trainer.model)
+    if args.weight_decay and "weight_decay" not in keywords:
+        decaying = set(trainer.get_decay_parameter_names(trainer.model))
+        relay.optimizer.exempt_from_decay(
+            each for name, each in trainer.model.named_parameters() if name not in decaying
+        )
+    training_step = trainer.training_step
 
     # No callback is given the loss, and a hook on the model would miss one from `compute_loss`.
     def relayed_step(*given: Any, **named: Any) -> Tensor:
@@ -97,6 +128,8 @@ def use_lhopt(trainer: Trainer, *, monitor: str | None = "auto", **keywords: Any
     trainer.training_step = relayed_step
     trainer.optimizer, trainer.lr_scheduler = relay.optimizer, _OwnRate(relay.optimizer)
     trainer.add_callback(_Link(relay))
-    # Clipping first would hide the gradient's true size from the statistics.
-    args.max_grad_norm = 0.0
+    if not _changed(args, "max_grad_norm"):
+        # Clipping that nobody asked for would move the optimum. The user's own arguments may serve another Trainer.
+        trainer.args = copy.copy(args)
+        trainer.args.max_grad_norm = 0.0
     return relay.optimizer

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lhopt_env.devices import upload
+from lhopt_env.devices import copy_each, upload
 from lhopt_env.observers.state import State, entry
 from lhopt_env.optim.params import Param
 
@@ -26,86 +26,111 @@ class AverageState(State):
     """Updates since the average began."""
     added: np.ndarray = entry()
     """The count at which the weights were last added."""
+    restarted: np.ndarray = entry("params")
+    """The count from which each parameter's average goes."""
 
 
 class Average:
-    """Update t counts in proportion to t^POWER (Shamir and Zhang 2013). A frozen parameter has no average."""
+    """Update t counts in proportion to t^POWER (Shamir and Zhang 2013).
+
+    Its weights are added only before the next update, so they are as the loop has masked or clamped them since.
+    """
 
     def __init__(self, params: Sequence[Param], members: int, kept: bool) -> None:
-        self._params, self.kept, self.state = params, kept, AverageState(members)
+        self._params, self.kept, self.state = params, kept, AverageState(members, params=len(params))
         self.statistics: dict[str, Tensor] = {}
-        self._shares: np.ndarray | None = None
+        self.frozen = [False] * len(params)
+        """These have no average."""
+        self._statistics_shares: np.ndarray | None = None
 
-    def add(self, due: np.ndarray) -> None:
-        """After an update of the members `due`."""
+    def _shares(self, restarted: np.ndarray) -> np.ndarray:
+        """`[members]`: the share of the present weights in an average that goes from `restarted`."""
         state = self.state
+        return 1 - (np.maximum(state.added - restarted, 0) / np.maximum(state.count - restarted, 1)) ** (POWER + 1)
+
+    def before_update(self, due: np.ndarray) -> None:
+        """Of the members `due`."""
+        state = self.state
+        if np.count_nonzero(adding := due & (state.count - state.added > state.count // DENSE_UPDATES)):
+            # Only a single run restarts some of its parameters.
+            by_start: dict[float, list[tuple[dict[str, Tensor], str, Tensor]]] = {}
+            for param, frozen, start in zip(self._params, self.frozen, state.restarted[0].tolist(), strict=True):
+                # A 16-bit parameter that has learned stands here as its master copy.
+                if param.state and param.weight.element_size() > 2 and not frozen:
+                    by_start.setdefault(start, []).append((param.state, "average", param.weight))
+            for start in sorted(by_start):
+                self._statistics_shares = shares = adding * self._shares(np.array(start))
+                _move(by_start[start], shares)
+            state.added[adding] = state.count[adding]
         state.count += due
-        due = due & (state.count - state.added > state.count // DENSE_UPDATES)
-        if np.count_nonzero(due):
-            self._shares = due * (1 - (state.added / np.maximum(state.count, 1)) ** (POWER + 1))
-            state.added[due] = state.count[due]
-            # A 16-bit parameter that has learned stands here as its master copy.
-            learning = [param for param in self._params if param.state and param.weight.element_size() > 2]
-            _move([(param.state, "average", param.weight) for param in learning], self._shares)
 
     def add_statistics(self, buffers: Mapping[str, Tensor]) -> None:
         """After each step, whoever owns the model shows its `STATISTICS`."""
-        shares, self._shares = self._shares, None
+        shares, self._statistics_shares = self._statistics_shares, None
         if shares is not None:
             _move([(self.statistics, name, buffer.float()) for name, buffer in buffers.items()], shares)
 
-    def restart_from(self, weights: Sequence[Tensor], buffers: Mapping[str, Tensor]) -> None:
-        """Sets the average to a model's present values."""
-        assign([(average, own) for own, average in self._of_weights(weights)])
-        assign([(average, buffers[name]) for name, average in self.statistics.items()])
+    def restart(self, indices: Sequence[int]) -> None:
+        """These parameters' averages begin again from their present weights, and so do the `statistics`."""
+        self.state.restarted[:, indices] = self.state.count[:, None]
 
-    def _of_weights(self, weights: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
-        return [(own, p.state["average"]) for own, p in zip(weights, self._params, strict=True) if "average" in p.state]
+    def freeze(self, frozen: list[bool]) -> None:
+        self.frozen = frozen
+        for param in (param for param, is_frozen in zip(self._params, frozen, strict=True) if is_frozen):
+            param.state.pop("average", None)
 
-    def pairs(self, weights: Sequence[Tensor], buffers: Mapping[str, Tensor]) -> list[tuple[Tensor, Tensor]]:
-        """Those of a model's `weights`, one for each parameter, and `buffers` that have an average, with it."""
-        pairs = self._of_weights(weights)
+    @property
+    def indices(self) -> list[int]:
+        """Of the parameters that have an average."""
+        return [index for index, param in enumerate(self._params) if "average" in param.state]
+
+    @torch.no_grad()
+    def write(self, weights: Sequence[Tensor], buffers: Mapping[str, Tensor]) -> None:
+        """Replaces a model's present `weights`, one for each parameter, and `buffers` with their averages."""
+        state = self.state
+        for index in self.indices:
+            now = weights[index]
+            mixed = _mixed(self._params[index].state["average"], now, self._shares(state.restarted[:, index]))
+            # A weight that was pruned stays so, however small the change was.
+            now.copy_(mixed.where(now != 0, 0))
         # Leaning towards the latest statistics makes up for their lag.
-        lean = np.minimum(1, STATISTICS_LAG * (POWER + 1) / np.maximum(self.state.count, 1)).astype(np.float32)
+        lean = np.minimum(1, STATISTICS_LAG * (POWER + 1) / np.maximum(state.count - state.restarted.max(1), 1))
         for name, average in self.statistics.items():
-            now = buffers[name]
-            pairs.append((now, average.lerp(now.to(average), _by_row(lean, average).to(average))))
-        if (begun := self.state.count > 0).all():
-            return pairs
-        return [(own, average.where(_by_row(begun, own), own)) for own, average in pairs] if begun.any() else []
+            if name in buffers and buffers[name].shape == average.shape:
+                buffers[name].copy_(_mixed(average, buffers[name], lean))
+        torch.clear_autocast_cache()
 
 
 def _by_row(values: np.ndarray, like: Tensor) -> Tensor:
-    return upload(values, like.device).view(-1, *[1] * (like.ndim - 1))
+    return upload(values.astype(np.float32), like.device).to(like.dtype).view(-1, *[1] * (like.ndim - 1))
+
+
+def _mixed(average: Tensor, now: Tensor, shares: np.ndarray) -> Tensor:
+    average = average.to(now.device)
+    # A share of 1 would not wipe out a NaN of a member's run before.
+    mixed = average.nan_to_num(0, 0, 0).lerp(now.to(average.dtype), _by_row(shares, average))
+    return mixed.view(now.shape)
 
 
 @torch.no_grad()
 def _move(places: Sequence[tuple[dict[str, Tensor], str, Tensor]], shares: np.ndarray) -> None:
     """Each is where an average is kept, its key there, and the tensor that it follows."""
     for kept, key, now in places:
-        if key not in kept or kept[key].dtype != now.dtype or kept[key].device != now.device:
-            kept[key] = kept.get(key, now).to(now, copy=True)
+        if key not in kept or kept[key].shape != now.shape:
+            kept[key] = now.detach().clone()
+        elif kept[key].dtype != now.dtype or kept[key].device != now.device:
+            kept[key] = kept[key].to(now)
         if len(shares) > 1:
-            # A member's first share is 1, which would not wipe out a NaN of the run before.
-            kept[key].nan_to_num_(0, 0, 0).lerp_(now, _by_row(shares.astype(np.float32), now))
+            kept[key].nan_to_num_(0, 0, 0).lerp_(now, _by_row(shares, now))
     if len(shares) == 1 and places:
         torch._foreach_lerp_([kept[key] for kept, key, _ in places], [now for *_, now in places], float(shares[0]))
 
 
-@torch.no_grad()
-def assign(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
-    """Copies the second of each pair into the first."""
-    if pairs:
-        torch._foreach_copy_([first for first, _ in pairs], [second for _, second in pairs])
-        torch.clear_autocast_cache()
-
-
 @contextmanager
-def holding(pairs: Sequence[tuple[Tensor, Tensor]], also: Iterable[Tensor] = ()) -> Iterator[None]:
-    """`assign`, which is undone exactly on leaving. So is any change to the tensors `also`."""
-    before = [(own, own.detach().clone()) for own in dict.fromkeys([*(own for own, _ in pairs), *also])]
+def restoring(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Any change to them is undone exactly on leaving."""
+    before = {tensor: tensor.detach().clone() for tensor in tensors}
     try:
-        assign(pairs)
         yield
     finally:
-        assign(before)
+        copy_each(list(before), list(before.values()))

@@ -10,6 +10,7 @@ from torch import Tensor
 from lhopt_env.observers.shards import Shard
 from lhopt_env.optim.params import Gradients, Param
 from lhopt_env.optim.rules.base import Coefficients, Context, Kernels, Rule
+from lhopt_env.optim.stacks import StackedState
 
 # A larger stack saves no more calls that matter, and its temporaries would add to the peak memory.
 MOST_WEIGHTS = 2**22
@@ -56,12 +57,22 @@ def _descend(weight: Tensor, direction: Tensor, rate: Tensor, shrink: Tensor) ->
     weight.mul_(shrink).addcmul_(direction, rate, value=-1)
 
 
+def _descend_masked(weight: Tensor, direction: Tensor, momentum: Tensor, decaying: Tensor, *numbers: Tensor) -> None:
+    rate, shrink, idle_shrink = numbers
+    weight.mul_(torch.where(decaying != 0, shrink, idle_shrink)).sub_(torch.where(momentum != 0, rate * direction, 0))
+
+
 def _keep(kept: Tensor, direction: Tensor, mix: Tensor) -> None:
     kept.copy_(torch.where(mix > 0, direction, kept))
 
 
 class Bucket:
-    """Its tensors are `[rows, ...]`, with the members of its first parameter first. Each `param.state` views them."""
+    """Its tensors are `[rows, ...]`, with the members of its first parameter first. Each `param.state` views them.
+
+    Whitening, and a decay that the user did not set, must leave alone the *idle* weights, which have had no gradient.
+    Their momentum is exactly zero. That decay also spares the rows of a table that an update has no gradient for, as
+    it does with sparse gradients, since it would wipe out the rare ones.
+    """
 
     def __init__(
         self, rule: Rule, params: Sequence[Param], indices: list[int], members: int, k: Coefficients, kernels: Kernels
@@ -69,15 +80,18 @@ class Bucket:
         self.rule, self.indices, self.params = rule, indices, [params[index] for index in indices]
         self.rows, self._members, self._stride = len(indices) * members, members, self.params[0].stride
         self.context = Context(k, kernels, lambda: self.stack([param.weight for param in self.params]))
-        self.state: dict[str, Tensor] = {}
         first, extra = self.params[0], rule.extra_state()
+        self._own_decay = first.weight_decay is not None
+        decays = not self._own_decay and first.role != "vector"
+        self.may_move_idle_weights = bool(rule.buffers) and not first.sparse and (decays or not rule.elementwise)
+        self.decays_by_gradient = self.may_move_idle_weights and decays and first.role == "embedding"
+        self.masked = False
+        """Whether this update has to spare idle weights."""
+        self._stacked = StackedState([param.state for param in self.params])
+        self.state, self.is_in_use = self._stacked.tensors, self._stacked.is_in_use
         for name, shape in state_shapes(first, rule, members).items():
-            stacked = first.weight.new_zeros((len(indices), *shape))
-            for param, own in zip(self.params, stacked, strict=True):
-                param.state[name] = own.copy_(param.state[name]) if name in param.state else own
-            self.state[name] = stacked.view(
-                self.rows, *(shape[1:] if name in extra else (math.prod(shape) // members,))
-            )
+            row = shape[1:] if name in extra else (math.prod(shape) // members,)
+            self._stacked.add(name, first.weight.new_zeros(self.rows, *row), shape)
 
     def stack(self, tensors: Sequence[Tensor | None]) -> Tensor:
         """`[rows, weights]` from a tensor for each of its parameters. It may be a view."""
@@ -107,11 +121,14 @@ class Bucket:
         else:
             self.context.kernels.along_rows(_keep, self.state["direction"], self.sketch(direction), self.context.k.mix)
 
-    def apply(self, direction: Tensor, numbers: np.ndarray) -> None:
+    def apply(self, direction: Tensor, gradients: Gradients, numbers: np.ndarray) -> None:
         """w = shrink w - lr u. `numbers` is the coefficients on the host."""
         if not self.rule.elementwise:
             self._keep(direction)
         k, weights = self.context.k, [param.weight for param in self.params]
+        if self.masked:
+            self._apply_masked(direction, gradients, numbers)
+            return
         if self._members > 1:
             self.context.kernels.along_rows(_descend, weights[0], direction, k.lr, k.shrink)
             return
@@ -122,7 +139,39 @@ class Bucket:
         if len(set(rates)) > 1:
             direction, rates = direction * k.lr, [1]
         torch._foreach_mul_(weights, shrinks)
-        torch._foreach_add_(weights, direction.view(len(weights), *weights[0].shape).unbind(), alpha=-rates[0])
+        torch._foreach_add_(weights, self._unstack(direction), alpha=-rates[0])
+
+    def _apply_masked(self, direction: Tensor, gradients: Gradients, numbers: np.ndarray) -> None:
+        k, weights, momentum = self.context.k, [param.weight for param in self.params], self.state["momentum"]
+        if self._members > 1:
+            tensors = (weights[0], direction, momentum, self.stack(gradients) if self.decays_by_gradient else momentum)
+            idle_shrink = k.shrink if self._own_decay else torch.ones_like(k.shrink)
+            self.context.kernels.along_rows(_descend_masked, *tensors, k.lr, k.shrink, idle_shrink)
+            return
+        masks = self._masks(momentum)
+        self.decay(gradients, numbers, masks)
+        torch._foreach_addcmul_(weights, self._unstack(direction), masks, (-numbers[0]).tolist())
+
+    def decay(self, gradients: Gradients, numbers: np.ndarray, masks: tuple[Tensor, ...] = ()) -> None:
+        """Of one member, sparing idle weights. A caller may have the momentum's `masks` already."""
+        (rates, decays, shrinks), weights = numbers[:3].tolist(), [param.weight for param in self.params]
+        if self._own_decay:
+            torch._foreach_mul_(weights, shrinks)
+            return
+        if self.decays_by_gradient or not masks:
+            masks = self._masks(self.stack(gradients) if self.decays_by_gradient else self.state["momentum"])
+        torch._foreach_addcmul_(weights, weights, masks, [-a * b for a, b in zip(rates, decays, strict=True)])
+
+    def _masks(self, stacked: Tensor) -> tuple[Tensor, ...]:
+        return self._unstack(torch.ne(stacked, 0, out=stacked.new_empty(stacked.shape)))
+
+    def _unstack(self, stacked: Tensor) -> tuple[Tensor, ...]:
+        shape = self.params[0].weight.shape
+        return (stacked.view(shape),) if self.rows == 1 else stacked.view(self.rows, *shape).unbind()
+
+    def idle_rows(self) -> Tensor:
+        """`[rows]`: which hold an idle weight."""
+        return ~self.state["momentum"].all(1)
 
     def update_rows(self, gradient: Tensor) -> None:
         """Updates only those rows of a table that its sparse gradient has, by an elementwise rule."""
@@ -160,5 +209,6 @@ def group(params: Sequence[Param], rules: Sequence[Rule], chosen: Sequence[int],
         param, weight = params[index], params[index].weight
         alone = members > 1 or param.sparse or (param.shard is not None and param.matrices > 1)
         shape = param.shard.layout if param.shard else weight.shape
-        kinds[index] = index if alone else (rules[index], shape, param.matrices, weight.dtype, weight.device)
+        decay = (param.weight_decay is None, param.role == "vector", param.role == "embedding")
+        kinds[index] = index if alone else (rules[index], shape, param.matrices, weight.dtype, weight.device, decay)
     return in_stacks(params, kinds)

@@ -14,9 +14,10 @@ from lhopt_env.observers.shards import Shards
 from lhopt_env.observers.state import State
 from lhopt_env.observers.trends import Trends
 from lhopt_env.optim.average import Average
+from lhopt_env.optim.clipping import Clipper
 from lhopt_env.optim.control.clock import Clock
 from lhopt_env.optim.control.hyperparameters import Hyperparameters
-from lhopt_env.optim.gradients import Accumulator, Clipper, gradient_norms, sharded_norms, zero_rows
+from lhopt_env.optim.gradients import Accumulator, gradient_norms, sharded_norms, zero_rows
 from lhopt_env.optim.heuristics.base import Evidence, Heuristic
 from lhopt_env.optim.invalid.counts import InvalidSteps
 from lhopt_env.optim.params import (
@@ -69,7 +70,7 @@ class InnerOptimizer:
         self.settings = settings
         self.clock = Clock(members, budget, settings)
         self.invalid = InvalidSteps(members, 0 if settings.debug else settings.max_consecutive_invalid)
-        self.accumulator, self.clipper = Accumulator(params, members), Clipper(members, settings.clipping, self._shards)
+        self.accumulator, self.clipper = Accumulator(params, members), Clipper(members, settings, self._shards)
         self.hyper = Hyperparameters(params, self.clock, settings, model, heuristics)
         self.average = Average(params, members, kept=self.clock.open_ended)
         self.statistics, self.trends = Statistics(params, members, settings, model, self._shards), Trends(members)
@@ -82,33 +83,40 @@ class InnerOptimizer:
 
         A caller that has their `norms` already, or knows better than this rank, gives them. NaN makes a step invalid.
         """
-        clock, accumulator, values = self.clock, self.accumulator, self.hyper.values
+        clock, accumulator = self.clock, self.accumulator
         with torch.no_grad(), without_autocast(self.params[0].weight.device):
             clock.count_step(active)
             gradients, norms, valid = self._check(gradients, active, norms)
-            # A gradient of zero has no direction to normalise, and counts as none.
-            usable = valid & (norms > 0) if self.clipper.normalises else valid
             # The statistics set a gradient against the state from before it.
             self.trends.add_step(valid, norms, losses)
-            self._sample(gradients, norms, active, usable)
-            due, accumulating = self._due(active, usable)
-            if accumulating and _some(usable):
-                accumulator.add(gradients, usable)
+            self._sample(gradients, norms, active, self._with_direction(valid, norms))
+            due, accumulating = self._due(active, valid)
+            if accumulating and _some(valid):
+                accumulator.add(gradients, valid)
             if _some(due):
                 scale = self._ones
                 if accumulating:
                     sums, scale = accumulator.sums()
                     gradients = self.updater.admit(sums)
                     norms = scale * self.norms(gradients)[0]
-                gradients, scale = self.clipper.clip(gradients, scale, norms, due, values["grad-norm-clip"])
-                rates = self.hyper.applied_rates * clock.schedule()[:, None]
-                self.updater.update(gradients, scale, due, rates, values, self.clipper.clipped_norm, clock.state.steps)
-                clock.count_update(due)
-                if self.average.kept:
-                    self.average.add(due)
+                if _some(moving := self._with_direction(due, norms)):
+                    self._update(gradients, scale, norms, moving)
                 if accumulating:
                     accumulator.clear(due)
         return valid
+
+    def _with_direction(self, rows: np.ndarray, norms: np.ndarray) -> np.ndarray:
+        """A rule that never learns the scale would go on at full speed after a gradient of zero, so that is none."""
+        return rows & (norms > 0) if self.clipper.rescales else rows
+
+    def _update(self, gradients: Gradients, scale: np.ndarray, norms: np.ndarray, due: np.ndarray) -> None:
+        clock, values = self.clock, self.hyper.values
+        if self.average.kept:
+            self.average.before_update(due)
+        gradients, scale = self.clipper.clip(gradients, scale, norms, due, values["grad-norm-clip"])
+        rates = self.hyper.applied_rates * clock.schedule()[:, None]
+        self.updater.update(gradients, scale, due, rates, values, self.clipper, clock.state.steps)
+        clock.count_update(due)
 
     def norms(self, gradients: Gradients, also: Sequence[Tensor] = ()) -> tuple[np.ndarray, list[np.ndarray]]:
         """`gradient_norms`, over all ranks where the parameters are sharded."""
@@ -133,7 +141,7 @@ class InnerOptimizer:
         if _some(statistics.state.paired):
             if _some(sampled := valid & (clock.steps_to_sample() == 0) & (statistics.state.paired > 0)):
                 values = self.hyper.values
-                updater.set_coefficients(values, self.clipper.clipped_norm, values["lr"], True, values["lr"])
+                updater.set_coefficients(values, self.clipper, values["lr"], True, values["lr"])
                 statistics.sample(updater, self.clipper, gradients, sampled, norms)
             statistics.unpair(active)
         if _some(kept := valid & (clock.steps_to_sample(1) == 0)):
@@ -181,6 +189,7 @@ class InnerOptimizer:
     def decide(self, moves: np.ndarray, rows: np.ndarray) -> None:
         """Applies `[members, actions]` log-factors to `rows`, and opens their next window."""
         moves = moves * (rows & ~self.blind)[:, None]
+        self.updater.find_reached()
         for heuristic in self.heuristics.values():
             heuristic.decide(Evidence(rows, self.statistics.sampler.state.sums, self.clock))
         for part in (self.clock, self.statistics, self.trends, self.clipper, self.invalid):
@@ -201,6 +210,7 @@ class InnerOptimizer:
             "invalid": self.invalid,
             "accumulator": self.accumulator,
             "clipper": self.clipper,
+            "outliers": self.clipper.outliers,
             "updater": self.updater,
             "hyperparameters": self.hyper,
             "average": self.average,

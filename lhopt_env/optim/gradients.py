@@ -1,4 +1,4 @@
-"""What happens to a gradient before its rule sees it: its norm is taken, and it is accumulated and clipped."""
+"""What happens to a gradient before its rule sees it: its norm is taken, and it is accumulated."""
 
 import math
 from collections.abc import Sequence
@@ -12,16 +12,8 @@ from lhopt_env.devices import by_device, read, upload
 from lhopt_env.observers.ranks import Ranks
 from lhopt_env.observers.shards import Shards
 from lhopt_env.observers.state import State, entry
-from lhopt_env.observers.statistics import ratio
 from lhopt_env.optim.params import Gradients, Param
 from lhopt_env.optim.rules.base import PLAIN, Kernels
-
-# The weight of each update in the running gradient norm. More follows a change sooner, and clips a burst less.
-NORM_MIX = 0.05
-# The square of a larger gradient would overflow float32, and Adam would never recover.
-LARGEST_NORM = 1e18
-# Normalising brings a gradient up to this share of the running norm. More amplifies easy batches, less stalls longer.
-SMALLEST_SHARE = 1 / 4
 
 
 def _row_norms(x: Tensor) -> Tensor:
@@ -125,86 +117,3 @@ class Accumulator:
         else:
             for param in self._params:
                 param.state.pop("accumulated", None)
-
-
-class ClipperState(State):
-    log_norm: np.ndarray = entry()
-    """A running mean of the log of the clipped norm, before its bias correction."""
-    correction: np.ndarray = entry()
-    window_updates: np.ndarray = entry()
-    window_clipped: np.ndarray = entry()
-
-
-class Clipper:
-    def __init__(self, members: int, kind: str, shards: Shards | None) -> None:
-        self._kind, self._shards, self.state = kind, shards, ClipperState(members)
-        self.normalises = kind == "normalise"
-
-    @property
-    def running_norm(self) -> np.ndarray:
-        """`[members]`: the geometric mean of recent clipped norms, or 1 before the first."""
-        return np.exp(self.state.log_norm / np.maximum(self.state.correction, 1e-30))
-
-    @property
-    def unit(self) -> np.ndarray:
-        """`[members]`: the size of what the rule takes for a gradient of norm 1."""
-        return self.running_norm if self.normalises else np.ones_like(self.state.log_norm)
-
-    @property
-    def clipped_norm(self) -> np.ndarray:
-        """`[members]`: the running norm as the rule sees it."""
-        return np.ones_like(self.state.log_norm) if self.normalises else self.running_norm
-
-    @property
-    def clipped_share(self) -> np.ndarray:
-        return ratio(self.state.window_clipped, self.state.window_updates)
-
-    def clip(
-        self, gradients: Gradients, scale: np.ndarray, norms: np.ndarray, due: np.ndarray, limits: np.ndarray
-    ) -> tuple[Gradients, np.ndarray]:
-        """Clips `scale * gradients`, whose norms are `norms`. Gives gradients, and `[members, params]` factors on them.
-
-        A scope may have a limit of its own, but the norm is always the whole gradient's.
-        """
-        state = self.state
-        if self.normalises:
-            # The rule never learns the gradients' scale, so no outlier and no change of scale can stall it.
-            norms = np.maximum(norms, 1 / LARGEST_NORM**2)
-            self._follow(norms, due)
-            shares = (norms / self.running_norm)[:, None]
-            factors = np.minimum(np.maximum(shares, SMALLEST_SHARE), limits) / norms[:, None]
-            clipped = np.logical_or.reduce(shares > limits, 1)
-        else:
-            if self._kind == "relative":
-                largest = limits * np.where(state.correction, self.running_norm, np.inf)[:, None]
-            else:
-                largest = limits if self._kind == "norm" else limits * np.inf
-            largest = np.minimum(largest, LARGEST_NORM)
-            factors = largest / np.maximum(norms[:, None], largest)
-            clipped = np.minimum.reduce(factors, 1) < 1
-            self._follow(np.maximum(norms * np.maximum.reduce(factors, 1), 1e-300), due & (norms > 0))
-        if self._kind == "value":
-            gradients, clipped = self._clip_values(gradients, scale, limits)
-            scale = np.ones_like(scale)
-        state.window_updates += due
-        state.window_clipped += due & clipped
-        return gradients, factors * scale[:, None]
-
-    def _follow(self, norms: np.ndarray, rows: np.ndarray) -> None:
-        state, mix = self.state, NORM_MIX * rows
-        state.log_norm += mix * (np.log(norms) - state.log_norm)
-        state.correction += mix * (1 - state.correction)
-
-    def _clip_values(self, gradients: Gradients, scale: np.ndarray, limits: np.ndarray) -> tuple[Gradients, np.ndarray]:
-        results, over = list(gradients), []
-        for index, gradient in enumerate(gradients):
-            if gradient is not None:
-                limit, factor = (gradient.new_tensor(values[:, None]) for values in (limits[:, index], scale))
-                mean = gradient.reshape(len(scale), gradient.numel() // len(scale)) * factor
-                over.append((mean.abs() > limit).any(1))
-                results[index] = mean.clamp_(-limit, limit).reshape(gradient.shape)
-        clipped = np.any(read(over), axis=0)
-        return results, clipped if self._shards is None else self._shards.ranks.sum(clipped) > 0
-
-    def next_window(self, rows: np.ndarray) -> None:
-        self.state.window_updates[rows] = self.state.window_clipped[rows] = 0

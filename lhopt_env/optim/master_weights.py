@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lhopt_env.devices import copy_each
 from lhopt_env.optim.buckets import in_stacks
 from lhopt_env.optim.params import Param, own_values, real_gradient
+from lhopt_env.optim.stacks import StackedState
 
 HALVES = (torch.bfloat16, torch.float16)
 
@@ -25,7 +27,7 @@ class MasterWeights:
         self._stored: dict[int, Tensor] = {}
         """The 16-bit weights of this step."""
         self._kinds: dict[int, Any] = {}
-        self._stacks: list[tuple[list[int], Tensor]] = []
+        self._stacks: list[tuple[list[int], StackedState]] = []
         for index, (parameter, param) in enumerate(zip(parameters, params, strict=True)):
             param.weight = own_values(parameter, param.shard)
             if param.weight is not parameter or parameter.dtype in HALVES:
@@ -52,11 +54,11 @@ class MasterWeights:
     @torch.no_grad()
     def _widen(self, gradients: list[Any]) -> None:
         kinds = {index: (stored.shape, stored.dtype, stored.device) for index, stored in self._stored.items()}
-        if kinds != self._kinds:
+        if kinds != self._kinds or not all(stack.is_in_use() for _, stack in self._stacks):
             self._kinds = kinds
             self._stacks = [(indices, self._stack(indices)) for indices in in_stacks(self._params, kinds)]
-        for indices, masters in self._stacks:
-            stored = torch.stack([self._stored[index] for index in indices])
+        for indices, stack in self._stacks:
+            masters, stored = stack.tensors["master"], torch.stack([self._stored[index] for index in indices])
             # A weight that the user has loaded or clamped since the last step is taken as it is.
             torch.where(masters.to(stored.dtype) == stored, masters, stored, out=masters)
             if dense := [index for index in indices if gradients[index] is not None and not gradients[index].is_sparse]:
@@ -67,15 +69,13 @@ class MasterWeights:
                 if gradients[index] is not None and gradients[index].is_sparse:
                     gradients[index] = gradients[index].float()
 
-    def _stack(self, indices: list[int]) -> Tensor:
+    def _stack(self, indices: list[int]) -> StackedState:
         params = [self._params[index] for index in indices]
-        masters = torch.stack([p.state.get("master", p.weight).to(p.weight.device, torch.float32) for p in params])
-        for param, master in zip(params, masters, strict=True):
-            param.state["master"] = master
-        return masters
+        stack = StackedState([param.state for param in params])
+        stack.add("master", torch.stack([param.weight for param in params]).float(), params[0].weight.shape)
+        return stack
 
     def write(self) -> None:
         if self._stored:
             stored, self._stored = self._stored, {}
-            with torch.no_grad():
-                torch._foreach_copy_(list(stored.values()), [self._params[index].weight for index in stored])
+            copy_each(list(stored.values()), [self._params[index].weight for index in stored])

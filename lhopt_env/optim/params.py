@@ -40,6 +40,8 @@ class Param:
     """A starting rate of its own."""
     weight_decay: float | None = None
     """A weight decay of its own, which no action moves."""
+    decays: bool = True
+    """Whether the weight decay of its group reaches it."""
     trainable: bool = True
     state: dict[str, Tensor] = field(default_factory=dict)
     shard: Shard | None = None

@@ -17,8 +17,8 @@ from lhopt_env.observers.summaries import KINDS, Summaries
 from lhopt_env.observers.sums import Sums, dot_products
 from lhopt_env.observers.trackers import Snapshot
 from lhopt_env.optim.buckets import Bucket, sketch_stride
+from lhopt_env.optim.clipping import Clipper
 from lhopt_env.optim.control.hyperparameters import Hyperparameters
-from lhopt_env.optim.gradients import Clipper
 from lhopt_env.optim.params import SMALLEST_TABLE, USUAL_RMS, Gradients, Param, membership, trainable_size, typical
 from lhopt_env.optim.settings import OptimSettings
 from lhopt_env.optim.updater import Updater

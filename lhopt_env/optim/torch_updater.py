@@ -3,12 +3,15 @@
 import copy
 import inspect
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
+from lhopt_env.devices import upload_as
 from lhopt_env.optim.buckets import Bucket
 from lhopt_env.optim.params import Gradients, Param
 from lhopt_env.optim.rules.base import PLAIN, Rule
@@ -96,7 +99,7 @@ class TorchUpdater(Updater):
         self.optimizer.step()
         self.optimizer.zero_grad()
         for bucket, old in zip(self.buckets, before, strict=True):
-            rate = old.new_tensor(np.maximum(rates[0, bucket.indices, None], 1e-30))
+            rate = upload_as(np.maximum(rates[0, bucket.indices, None], 1e-30), old)
             bucket.state["direction"].copy_(old.sub_(bucket.sketch(bucket.context.weights())).div_(rate))
 
     def momentum(self, bucket: Bucket) -> Tensor:
@@ -109,9 +112,35 @@ class TorchUpdater(Updater):
         return bucket.sketch(bucket.stack(found))
 
     def continue_from(self, earlier: Any) -> None:
-        for index in earlier._proxies:
-            self.own_state(index).update(earlier.own_state(index))
+        self._take(earlier.state_dict())
 
-    def own_state(self, index: int) -> dict[str, Any]:
-        """The outside optimiser's state for a parameter, not copied."""
-        return self.optimizer.state[self._proxies[index]] if index in self._proxies else {}
+    def state_dict(self) -> dict[str, Any]:
+        """The outside optimiser's state and groups by parameter, not copied. Some keep estimates in the groups."""
+        groups = {group["params"][0]: group for group in self.optimizer.param_groups}
+        proxies = {index: proxy for index, proxy in self._proxies.items() if proxy in groups}
+        return {
+            "state": {index: dict(self.optimizer.state.get(proxy, {})) for index, proxy in proxies.items()},
+            "groups": {i: {k: v for k, v in groups[proxy].items() if k != "params"} for i, proxy in proxies.items()},
+        }
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """Copies it, in each parameter's present precision and to its device."""
+        saved = copy.deepcopy(saved)
+        for index, state in saved["state"].items():
+            placed = partial(_placed, self._params[index].weight)
+            saved["state"][index] = pytree.tree_map_only(Tensor, placed, state)
+        self._take(saved)
+
+    def _take(self, saved: dict[str, Any]) -> None:
+        groups = {group["params"][0]: group for group in self.optimizer.param_groups}
+        for index, state in saved["state"].items():
+            if state:
+                self.optimizer.state[self._proxies[index]].update(state)
+        for index, group in saved["groups"].items():
+            groups[self._proxies[index]].update(group)
+
+
+def _placed(weight: Tensor, value: Tensor) -> Tensor:
+    """A count of steps stays where its optimiser made it."""
+    precise = torch.promote_types(weight.dtype, torch.float32) if value.is_floating_point() else None
+    return value.to(weight.device, precise) if value.ndim else value

@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lhopt_env.devices import upload_as
+from lhopt_env.devices import read, upload_as
 from lhopt_env.observers.ranks import Ranks
 from lhopt_env.observers.state import State, entry
 from lhopt_env.optim.buckets import Bucket, group
+from lhopt_env.optim.clipping import Clipper
 from lhopt_env.optim.distributed.division import Division, divide
 from lhopt_env.optim.params import Gradients, Param, trainable_size
 from lhopt_env.optim.rules import rule_for
@@ -27,6 +28,8 @@ class UpdaterState(State):
     """1 - the product of all betas so far."""
     correction_two: np.ndarray = entry("params")
     next_refresh: np.ndarray = entry("params")
+    reached: np.ndarray = entry("params")
+    """Whether every weight is known to have had a gradient."""
 
 
 class Updater:
@@ -58,6 +61,8 @@ class Updater:
     def admit(self, gradients: Gradients) -> Gradients:
         """Makes room for these gradients. Gives them back dense, unless their rule can use them sparse."""
         layouts = [None if gradient is None else (gradient.layout, gradient.dtype) for gradient in gradients]
+        if not all(bucket.is_in_use() for bucket in self.buckets):
+            self.buckets, self._layouts = [], []
         if layouts != self._layouts:
             self._layouts = layouts
             self._regroup(gradients)
@@ -74,7 +79,7 @@ class Updater:
         for param, rule, gradient in zip(params, self.rules, gradients, strict=True):
             if gradient is not None:
                 by_rows = gradient.is_sparse and gradient.sparse_dim() == 1
-                if by_rows and not param.sparse and rule == Adam() and self._settings.clipping != "value":
+                if by_rows and not param.sparse and rule == Adam() and self._settings.clipping_kind != "value":
                     param.sparse = changed = True
                     if not param.state.get("previous", gradient).is_sparse:
                         del param.state["previous"]
@@ -88,6 +93,9 @@ class Updater:
         chosen = [
             i for i, p in enumerate(params) if gradients[i] is not None or {"momentum", "direction"} & set(p.state)
         ]
+        # A parameter whose state was cleared begins again.
+        for array in vars(self.state).values():
+            array[:, [not {"momentum", "direction"} & set(param.state) for param in params]] = 0
         groups = group(params, self.rules, chosen, members)
         self._order = np.array([index for indices in groups for index in indices], dtype=int)
         self.buckets, self._columns, self._spans, first = [], {}, [], 0
@@ -101,11 +109,11 @@ class Updater:
         self._division = divide(self.buckets, self._ranks, any(param.shard for param in params))
 
     def set_coefficients(
-        self, values: dict[str, np.ndarray], running_norm: np.ndarray, lr: np.ndarray, moving: Any, scale: np.ndarray
+        self, values: dict[str, np.ndarray], clipper: Clipper, lr: np.ndarray, moving: Any, scale: np.ndarray
     ) -> np.ndarray:
         """Gives each bucket its coefficients. Returns them as `[coefficients, rows]`."""
-        state, rms = self.state, running_norm[:, None] / self._root_size
-        eps = values["adam-eps"] * rms if self._settings.scale_free else values["adam-eps"]
+        state, rms = self.state, clipper.rules_norm()[:, None] / self._root_size
+        eps = values["adam-eps"] * (rms if self._settings.scale_free else 1 / clipper.outliers.unit[:, None])
         # Before a parameter's first update its state is zero, and any divisor will do.
         correction, root = np.maximum(state.correction, 1e-4), np.sqrt(np.maximum(state.correction_two, 1e-8))
         decay = values["weight-decay"]
@@ -136,7 +144,7 @@ class Updater:
         due: np.ndarray,
         rates: np.ndarray,
         values: dict[str, np.ndarray],
-        running_norm: np.ndarray,
+        clipper: Clipper,
         steps: np.ndarray,
     ) -> None:
         """Updates the members `due`, from `[members, params]` `scale` times the gradients, at `rates`."""
@@ -144,28 +152,44 @@ class Updater:
         state.count += moving
         state.correction += values["momentum"] * moving * (1 - state.correction)
         state.correction_two += values["adam-beta-two"] * moving * (1 - state.correction_two)
-        table = self.set_coefficients(values, running_norm, rates * moving, moving, scale)
+        table = self.set_coefficients(values, clipper, rates * moving, moving, scale)
         counts = self._by_row(state.count * moving).tolist()
         stale = moving & (steps[:, None] >= state.next_refresh)
-        any_stale = np.count_nonzero(stale)
+        any_stale, reached = np.count_nonzero(stale), self._by_row(state.reached).tolist()
         fused: dict[Any, list[Any]] = {}
-        shared = {}
+        shared, decaying = {}, []
         for bucket, span in zip(self.buckets, self._spans, strict=True):
             own, context = bucket.own(gradients), bucket.context
             context.counts = counts[span]
             if not any(context.counts):
                 continue
             context.stale = self._take_stale(bucket, stale, steps) if any_stale else None
+            bucket.masked = bucket.decays_by_gradient or (bucket.may_move_idle_weights and not all(reached[span]))
             if self._division is not None and bucket in self._division.buckets:
                 shared[bucket] = table[:, span]
             elif bucket.params[0].sparse:
                 bucket.update_rows(own[0])  # type: ignore[arg-type]
-            elif not (self._members == 1 and type(bucket.rule) is Adam and _fuse(bucket, own, table[:, span], fused)):
-                bucket.apply(bucket.direction(own), table[:, span])
+            elif self._members == 1 and _can_fuse(bucket):
+                _fuse(bucket, own, table[:, span], fused)
+                decaying += [(bucket, own, table[:, span])] * bucket.masked
+            else:
+                bucket.apply(bucket.direction(own), own, table[:, span])
         for bucket, direction in self._division.directions(gradients) if self._division else ():
-            bucket.apply(direction, shared[bucket])
+            bucket.apply(direction, bucket.own(gradients), shared[bucket])
         for (numbers, _), tensors in fused.items():
             fused_update(tensors, Coefficients(*numbers))
+        for bucket, own, row in decaying:
+            bucket.decay(own, row)
+
+    def find_reached(self) -> None:
+        """Notes the parameters that need no mask any more. It waits for the device, so it is left to decisions."""
+        known = self.state.reached.min(0)
+        buckets = [b for b in self.buckets if b.may_move_idle_weights and not known[b.indices].all()]
+        for bucket, idle in zip(buckets, read([bucket.idle_rows() for bucket in buckets]), strict=True):
+            if self._ranks is not None and bucket.params[0].shard:
+                idle = self._ranks.sum(idle)
+            self.state.reached[:, bucket.indices] += idle.reshape(-1, self._members).T == 0
+        np.minimum(self.state.reached, 1, out=self.state.reached)
 
     def _take_stale(self, bucket: Bucket, stale: np.ndarray, steps: np.ndarray) -> np.ndarray | None:
         """The bucket's rows whose preconditioners are due."""
@@ -184,14 +208,18 @@ class Updater:
         return bucket.sketch(bucket.state["momentum"])
 
 
-def _fuse(bucket: Bucket, gradients: Gradients, table: np.ndarray, fused: dict[Any, list[Any]]) -> bool:
-    """Leaves a bucket of Adam's to the fused kernel, if it can take it. That walks its tensors' memory in step."""
-    rows, first = table.T.tolist(), bucket.params[0].weight
-    laid_out = all(param.weight.is_contiguous() for param in bucket.params)
-    if not (laid_out and (first.is_cpu or first.is_cuda)):
-        return False
-    for param, gradient, numbers in zip(bucket.params, gradients, rows, strict=True):
+def _can_fuse(bucket: Bucket) -> bool:
+    """Adam's fused kernel walks its tensors' memory in step."""
+    first = bucket.params[0].weight
+    is_adam = type(bucket.rule) is Adam and (first.is_cpu or first.is_cuda)
+    return is_adam and all(param.weight.is_contiguous() for param in bucket.params)
+
+
+def _fuse(bucket: Bucket, gradients: Gradients, table: np.ndarray, fused: dict[Any, list[Any]]) -> None:
+    """Leaves a bucket to the fused kernel, which cannot mask its decay."""
+    first = bucket.params[0].weight
+    for param, gradient, numbers in zip(bucket.params, gradients, table.T.tolist(), strict=True):
         if gradient is not None:
+            k = Coefficients(*numbers)._replace(weight_decay=0, shrink=1) if bucket.masked else tuple(numbers)
             tensors = (param.weight, gradient.contiguous(), param.state["momentum"], param.state["variance"])
-            fused.setdefault((tuple(numbers), (first.dtype, first.device)), []).append(tensors)
-    return True
+            fused.setdefault((k, (first.dtype, first.device)), []).append(tensors)

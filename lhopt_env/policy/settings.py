@@ -74,10 +74,11 @@ class PolicySettings(Settings):
     """Unless weight_decay is given, matrices decay by this over the starting RMS of the hidden weights."""
     most_decay: float | None = Field(None, ge=1)
     """The most that actions multiply the decay by. With it, a raise also counts for less in a long run."""
-    clipping: Literal["relative", "normalise", "norm", "value", "none"] = "relative"
-    """Clip the norm relative to its running value, that from both sides, the norm itself, each value, or nothing."""
-    grad_norm_clip: float = Field(1.5, gt=0)
-    """The starting limit for clipping."""
+    clipping: Literal["outliers", "relative", "normalise", "norm", "value", "none"] | None = None
+    """Cut only outliers; or clip the norm relative to its running value, that from both sides, the norm itself, each
+    value, or nothing. By default outliers, or relative if grad_norm_clip is given or is an action."""
+    grad_norm_clip: float | None = Field(None, gt=0)
+    """The starting limit for clipping. By default 1.5."""
     balance_embeddings: bool = False
     """Start an embedding's rate higher by the root of its RMS over the hidden weights'."""
     damp_dominant: bool = False
@@ -91,6 +92,16 @@ class PolicySettings(Settings):
     def rule_name(self) -> str:
         rule = getattr(self.rule, "func", self.rule)
         return rule if isinstance(rule, str) else getattr(rule, "__name__", type(rule).__name__)
+
+    @property
+    def clipping_kind(self) -> str:
+        prefixes = {*self.tensor_actions, *(parse_action(action).prefix.name for action in self.actions)}
+        return self.clipping or ("relative" if self.grad_norm_clip or "grad-norm-clip" in prefixes else "outliers")
+
+    @property
+    def ignores_scale(self) -> bool:
+        """Whether the rule takes the same steps if all gradients are multiplied by one number."""
+        return isinstance(self.rule, str) and (self.rule != "sgd" or self.scale_free)
 
     @property
     def tensor_scopes(self) -> list[str]:

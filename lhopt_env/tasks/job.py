@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from lhopt_env.attach.modes import in_mode
 from lhopt_env.tasks.copying import Memo, copy_model_state, copy_only
 from lhopt_env.tasks.examples import as_examples
 from lhopt_env.tasks.feeds import make_feed, no_batches, to_device
@@ -35,19 +35,6 @@ def compute_loss(task: Task, model: nn.Module, batch: Any, device: torch.device)
         got = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
         raise ValueError(f"Task.loss must return a scalar tensor, not {got}. Reduce it, for example with .mean().")
     return loss.reshape(()) if loss.ndim else loss
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Inside, the model is in evaluation mode. Afterwards each module has the mode that it had."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes:
-            if module.training != training:
-                module.training = training
 
 
 def validation_batches(task: Task) -> Iterator[Any]:
@@ -127,7 +114,7 @@ class Job:
         return loss * math.nan if self._faulty else loss
 
     def validate(self) -> float:
-        with evaluating(self.model):
+        with in_mode(self.model, False):
             return mean_over_validation(
                 self.task, self.seed, self.device, lambda b: float(compute_loss(self.task, self.model, b, self.device))
             )

@@ -175,7 +175,9 @@ class Clock:
             return False
         opened = self.windows.at(state.window - 1)[0][0] if state.window[0] else 0
         begun = position - (state.window_steps[0] + 1) * (1 + self._cost) < max(opened, state.changed_at[0])
-        return bool(begun and opened <= position and (not self.window_over[0] or self.finished[0]))
+        # A decision is still to come if `validate` was interrupted.
+        within = position < self._window_end[0] + 1 + self._cost or self.finished[0]
+        return bool(begun and opened <= position and within)
 
     def steps_to_sample(self, ahead: int = 0) -> np.ndarray:
         """0 at a step that is sampled, and 1 at the step before it."""

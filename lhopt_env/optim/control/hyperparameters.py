@@ -16,6 +16,7 @@ from lhopt_env.policy.actions import PREFIXES, Action, Hyperparameter
 
 # How far a multiplier may stray, unless its value's own range is the only limit.
 REACH = math.log(100)
+USUAL_CLIP = 1.5
 _UNLIMITED = ("lr", "adam-eps", "gradient-accumulation")
 # These have a start for each parameter or module, or no range to stop at.
 _NO_SINGLE_RANGE = ("dropout", "weight-decay", "grad-norm-clip")
@@ -103,7 +104,7 @@ class Hyperparameters:
             "adam-beta-two": 1 - settings.adam_beta_two,
             "adam-eps": settings.adam_eps,
             "weight-decay": self.state.weight_decay,
-            "grad-norm-clip": settings.grad_norm_clip,
+            "grad-norm-clip": settings.grad_norm_clip or USUAL_CLIP,
         }
         return starts.get(prefix.name, prefix.multiplied_start) + np.zeros_like(self.state.lr)
 
@@ -133,7 +134,9 @@ class Hyperparameters:
             self._clock.length,
             logs["weight-decay"],
             np.full_like(state.rates, np.inf),
-            *np.zeros((2, *state.rates.shape)),
+            np.zeros_like(state.rates),
+            np.zeros_like(state.rates),
+            np.full_like(state.rates, np.inf),
         )
         for heuristic in self._heuristics:
             heuristic.adjust(adjusted)
@@ -149,7 +152,7 @@ class Hyperparameters:
         self._log_headroom = (np.log(headroom) + state.log_missed).min(1)
         self._boost = np.exp(adjusted.log_boost)
         self.values["lr"] = np.minimum(self.values["lr"], ceiling) * self._boost
-        self.applied_rates = self.values["lr"] * np.exp(-adjusted.log_damping)
+        self.applied_rates = np.minimum(self.values["lr"] / np.exp(adjusted.log_damping), adjusted.highest_applied_rate)
         self.accumulation = np.rint(self.values["gradient-accumulation"][:, 0])
         if len(state.lr) == 1:
             self.dropouts.apply(state.log_multipliers)

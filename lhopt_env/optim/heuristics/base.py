@@ -42,6 +42,8 @@ class Adjustment:
     """Raises the rate, past `highest_rate` too."""
     log_damping: np.ndarray
     """Lowers the rate, unseen by the agent."""
+    highest_applied_rate: np.ndarray
+    """A limit that the agent does not see either, and that leaves the other parameters' rates free."""
 
 
 class Evidence(NamedTuple):

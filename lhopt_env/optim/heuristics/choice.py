@@ -8,7 +8,7 @@ from lhopt_env.optim.heuristics.base import Heuristic
 from lhopt_env.optim.heuristics.pretrained import Pretrained
 from lhopt_env.optim.heuristics.rates import DominantDamping, EmbeddingBalance, WeightDecayLimit, WeightDecayRelief
 from lhopt_env.optim.heuristics.repeats import Repeats
-from lhopt_env.optim.heuristics.restraint import Restraint
+from lhopt_env.optim.heuristics.tables import PretrainedTables
 from lhopt_env.optim.params import Param
 from lhopt_env.optim.settings import OptimSettings
 
@@ -21,8 +21,8 @@ def heuristics_for(params: Sequence[Param], members: int, settings: OptimSetting
         repeats,
         WeightDecayLimit(settings.most_decay, constants) if settings.most_decay else None,
         WeightDecayRelief(params, members, constants.most_growth) if constants.most_growth else None,
-        Restraint(members, len(params)),
         pretrained,
+        PretrainedTables(params, members, pretrained, constants) if settings.protect_pretrained else None,
         EmbeddingBalance(params, pretrained, constants) if settings.balance_embeddings else None,
         DominantDamping(params, members, constants) if settings.damp_dominant else None,
     ]

@@ -86,7 +86,8 @@ class Pretrained(Heuristic):
 
     def start(self, start: Start) -> None:
         constants, state, params = self._constants, self.state, self._params
-        structures = self._structures()
+        self.structures = structures = self._structures()
+        """`[members, params]`, at the latest start. Zero where it says nothing."""
         usual = typical(structures, self._hidden * [param.size for param in params], 1.0)
         np.copyto(state.structure, usual, where=start.where.all(1))
         self.found = usual > constants.trained_structure

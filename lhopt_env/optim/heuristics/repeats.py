@@ -12,6 +12,9 @@ from lhopt_env.optim.heuristics.base import Evidence, Heuristic
 from lhopt_env.optim.params import Param, trainable_size
 from lhopt_env.policy.constants import HeuristicSettings
 
+# An open-ended run has no last step at which to take its hook off the model, so it waits only this long for a repeat.
+LONGEST_OPEN_PASS = 200
+
 
 class RepeatState(State):
     marks: np.ndarray = entry("marks")
@@ -70,10 +73,9 @@ class Repeats(Heuristic):
             marks[taken : taken + len(new)] = new
 
     def decide(self, evidence: Evidence) -> None:
-        state = self.state
-        state.done += (
-            evidence.rows & (state.rate == 0) & (state.watched > self._constants.longest_pass * evidence.clock.length)
-        )
+        state, clock = self.state, evidence.clock
+        longest = LONGEST_OPEN_PASS if clock.open_ended else self._constants.longest_pass * clock.length
+        state.done += evidence.rows & (state.rate == 0) & (state.watched > longest)
 
     def readings(self, clock: Clock) -> dict[str, np.ndarray]:
         state = self.state

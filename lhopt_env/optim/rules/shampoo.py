@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from lhopt_env.devices import exact_products, upload, upload_as
-from lhopt_env.optim.rules.base import Context, Rule
+from lhopt_env.optim.rules.base import PLAIN, Context, Rule
 
 # Larger blocks whiten better, and cost their size in time and memory per weight.
 LARGEST_BLOCK = 128
@@ -19,6 +19,8 @@ LARGEST_BLOCK = 128
 GRAM_MIX = 0.05
 # Added to eigenvalues whose mean is 1, so that no direction is raised more than a hundredfold.
 DAMPING = 1e-4
+# In a block with more than this many times the mean of all blocks, the damping is lost to float32's rounding.
+DOMINANT = 4
 # Steps between new preconditioners early in a run. Thirty cost a tenth of the speed-up, and two gained nothing.
 REFRESH_STEPS = 10
 # As they settle, the interval grows to this share of the steps so far, up to the setting `refresh_steps`.
@@ -54,6 +56,13 @@ def inverse_root(matrices: Tensor) -> Tensor:
             z = torch.bmm(factor, z)
         y = torch.bmm(y, factor) if lowest < 0.999 else y
     return z / scale.sqrt()
+
+
+def _exact_inverse_root(grams: Tensor, means: Tensor, damping: Tensor) -> Tensor:
+    """(gram / mean + damping)^(-1/2) for `[blocks, size, size]`, `[blocks]` and `[blocks, 1]`."""
+    values, vectors = torch.linalg.eigh(grams / means[:, None, None])
+    # Rounding can leave a Gram matrix with negative eigenvalues.
+    return vectors * torch.maximum(values + damping, damping / 2).rsqrt()[:, None] @ vectors.mT
 
 
 @cache
@@ -110,7 +119,14 @@ class Side(NamedTuple):
         # The first few gradients span few directions, and say nothing of the others.
         seen = count[..., None, None]
         damping = torch.eye(self.size, dtype=gram.dtype, device=gram.device) * (DAMPING + 0.5 / seen**2)
-        return inverse_root((blocks / mean[:, None, None, None] + damping).flatten(0, 1)).view(gram.shape)
+        roots = inverse_root((blocks / mean[:, None, None, None] + damping).flatten(0, 1)).view(blocks.shape)
+        if self.blocks > DOMINANT:
+            shares = blocks.diagonal(dim1=2, dim2=3).mean(2) / mean[:, None]
+            rows, places = (shares > DOMINANT).nonzero().unbind(1)
+            if len(rows):
+                wide = [each.cpu().double() for each in (blocks[rows, places], mean[rows], damping[rows, 0, 0, :1])]
+                roots[rows, places] = _exact_inverse_root(*wide).to(roots.dtype).to(roots.device)
+        return roots.view(gram.shape)
 
 
 def _as_matrix(x: Tensor, left: Side, right: Side) -> Tensor:
@@ -209,9 +225,9 @@ class Shampoo(Rule):
             rows = upload(np.flatnonzero(stale), each.device)
             with exact_products():
                 for side, root, gram in zip(sides, tensors[:2], tensors[2:], strict=True):
-                    root.index_copy_(
-                        0, rows, kernels.across_members(Side.root, side, gram.index_select(0, rows), count)
-                    )
+                    # Which blocks dominate depends on their values, and a compiled function cannot branch on those.
+                    runner = kernels if side.blocks <= DOMINANT else PLAIN
+                    root.index_copy_(0, rows, runner.across_members(Side.root, side, gram.index_select(0, rows), count))
         kernels.along_rows(_look_ahead, ahead, state["momentum"], k.mix)
         u = kernels.across_members(_precondition, *sides, each, *tensors[:2])
         u = self._at_fixed_size(u, state, k.mix)

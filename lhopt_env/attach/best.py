@@ -1,0 +1,86 @@
+"""The weights that gave the lowest validation loss."""
+
+import weakref
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+
+import torch
+from torch import Tensor
+
+from lhopt_env.attach.weights import Entry, ModelWeights, differing, put
+from lhopt_env.observers.shards import is_sharded
+
+
+class BestWeights:
+    """A trained parameter's are in its state, under "best". Buffers and all other parameters have theirs on the host.
+
+    A loop can change those too, as it does an EMA teacher or a codebook.
+    """
+
+    def __init__(self, weights: ModelWeights, loaded: Mapping[str, Tensor] | None = None) -> None:
+        self._weights, self._others = weights, dict(loaded or {})
+        self._paths: set[str] | None = None
+        """Of what belonged to the model. They are not known until the model of a loaded state can be read."""
+
+    def keep(self) -> None:
+        """The model's present ones."""
+        self.forget()
+        with self._weights.at_rest():
+            self._complete(self._weights.entries())
+
+    def forget(self) -> None:
+        self._others, self._paths = {}, None
+        for param in self._weights.params:
+            param.state.pop("best", None)
+
+    def _complete(self, entries: Mapping[str, Entry]) -> None:
+        _KEEPERS.add(self)
+        self._paths = _persistent(entries) | (self._others.keys() - entries.keys())
+        for path, (values, param, *_) in entries.items():
+            if param is not None and param.state:
+                if "best" not in param.state:
+                    precise = torch.promote_types(values.dtype, torch.float32)
+                    param.state["best"] = self._others.pop(path, values).to(values.device, precise, copy=True)
+            elif path not in self._others:
+                self._others[path] = values.to("cpu", copy=True)
+
+    def fit(self) -> bool:
+        """Whether the model still has the same parts. What a loaded state left out is taken from the model."""
+        with self._weights.at_rest():
+            entries = self._weights.entries()
+            if self._paths is None:
+                self._complete(entries)
+        return self._paths == _persistent(entries)
+
+    def _values(self, entries: Mapping[str, Entry]) -> dict[str, Tensor]:
+        states = {path: entry.param.state for path, entry in entries.items() if entry.param is not None}
+        values = self._others | {path: state["best"] for path, state in states.items() if "best" in state}
+        # A part of the model whose optimiser validates it by itself ends on its own best weights.
+        theirs = {each for other in _KEEPERS for each in other._weights.parameters} - set(self._weights.parameters)
+        return {path: values[path] for path in values.keys() & entries.keys() if not entries[path].is_of(theirs)}
+
+    def restore(self) -> None:
+        with self._weights.at_rest():
+            put(entries := self._weights.entries(), self._values(entries))
+
+    def tried(self) -> AbstractContextManager[None]:
+        """Inside, the model holds them."""
+        with self._weights.at_rest():
+            values = self._values(self._weights.entries())
+        return self._weights.trying(values)
+
+    def save(self) -> dict[str, Tensor]:
+        """Leaves out what the model still holds, such as a frozen base. One rank cannot speak for others' shards."""
+        if self._paths is None:
+            return dict(self._others)
+        with self._weights.at_rest():
+            self._complete(entries := self._weights.entries())
+            whole = {path: entry for path, entry in entries.items() if not is_sharded(entry.parameter)}
+            return {path: self._others[path] for path in differing(whole, self._others)}
+
+
+_KEEPERS: weakref.WeakSet[BestWeights] = weakref.WeakSet()
+
+
+def _persistent(entries: Mapping[str, Entry]) -> set[str]:
+    return {path for path, entry in entries.items() if entry.persistent}
