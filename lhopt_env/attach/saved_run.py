@@ -18,6 +18,7 @@ from lhopt_env.attach.migration import (
     from_format_2,
     rule_state_of_format_2,
 )
+from lhopt_env.attach.parcels import from_parcel, to_parcel
 from lhopt_env.attach.saved_tensors import export_tensors, import_tensors, whole_tensors
 from lhopt_env.optim.control.clock import Clock
 from lhopt_env.optim.core import InnerOptimizer
@@ -57,8 +58,8 @@ def pack(
     for index, (parameter, param) in enumerate(zip(parameters, core.params, strict=True)):
         entries = export_tensors(core, index, parameter.requires_grad and not more["started"])
         state_dict["state"][keys[place[parameter]]] = entries if parameter.requires_grad or more["started"] else {}
-        if not (parameter.requires_grad and (param.trainable or param.shard)):
-            tensors["frozen"][index] = whole_tensors(entries) if param.state else {}
+        if param.state and not (parameter.requires_grad and (param.trainable or param.shard)):
+            tensors["frozen"][index] = whole_tensors(entries)
     run = {
         "order": [place[parameter] for parameter in parameters],
         "settings": core.given_settings.by_name(),
@@ -68,11 +69,11 @@ def pack(
         "core": {name: state.save() for name, state in core.states.items()},
         "dropout": core.hyper.dropouts.starts.tolist(),
     }
-    # Frameworks carry only "state" and "param_groups". None of them takes a string or a tuple apart.
+    # Frameworks carry only "state" and "param_groups".
     group = state_dict["param_groups"][0]
-    group["lhopt"] = {"format": FORMAT, "total_steps": core.clock.budget, "run": (json.dumps(run | more), tensors)}
+    group["lhopt"] = {"format": FORMAT, "total_steps": core.clock.budget, "run": to_parcel(run | more, tensors)}
     if isinstance(core.updater, TorchUpdater):
-        group[_rule_key(core)] = (core.updater.state_dict(),)
+        group[_rule_key(core)] = to_parcel({}, core.updater.state_dict())
 
 
 def _rule_key(core: InnerOptimizer) -> str:
@@ -91,8 +92,8 @@ def unpack(state_dict: dict[str, Any]) -> dict[str, Any]:
         )
     if saved["format"] not in range(1, FORMAT + 1):
         raise ValueError(f"The state has format {saved['format']}, and this release reads formats up to {FORMAT}.")
-    text, tensors = saved["run"] if saved["format"] > 2 else (saved["run"], None)
-    run = json.loads(text) | {"format": saved["format"], "total_steps": saved["total_steps"], "tensors": tensors}
+    run, tensors = from_parcel(saved["run"]) if saved["format"] > 2 else (json.loads(saved["run"]), None)
+    run |= {"format": saved["format"], "total_steps": saved["total_steps"], "tensors": tensors}
     run = from_format_1(run, saved) if saved["format"] == 1 else run
     return from_format_2(run) if saved["format"] <= 2 else run
 
@@ -175,7 +176,7 @@ def _rule_state(core: InnerOptimizer, run: dict[str, Any], group: Group, entries
         return rule_state_of_format_2(entries)
     if (key := _rule_key(core)) not in group:
         raise ValueError(f"The state lacks {key!r}. With a torch optimiser as its rule, a run needs the same layout.")
-    return group[key][0]
+    return from_parcel(group[key])[1]
 
 
 def budget_to_resume(run: dict[str, Any], planned: int | None, own: int | None, clock: Clock) -> int | None:

@@ -57,9 +57,9 @@ def _descend(weight: Tensor, direction: Tensor, rate: Tensor, shrink: Tensor) ->
     weight.mul_(shrink).addcmul_(direction, rate, value=-1)
 
 
-def _descend_masked(weight: Tensor, direction: Tensor, momentum: Tensor, decaying: Tensor, *numbers: Tensor) -> None:
+def _descend_masked(weight: Tensor, direction: Tensor, momentum: Tensor, *numbers: Tensor) -> None:
     rate, shrink, idle_shrink = numbers
-    weight.mul_(torch.where(decaying != 0, shrink, idle_shrink)).sub_(torch.where(momentum != 0, rate * direction, 0))
+    weight.mul_(torch.where(momentum != 0, shrink, idle_shrink)).sub_(torch.where(momentum != 0, rate * direction, 0))
 
 
 def _keep(kept: Tensor, direction: Tensor, mix: Tensor) -> None:
@@ -70,8 +70,7 @@ class Bucket:
     """Its tensors are `[rows, ...]`, with the members of its first parameter first. Each `param.state` views them.
 
     Whitening, and a decay that the user did not set, must leave alone the *idle* weights, which have had no gradient.
-    Their momentum is exactly zero. That decay also spares the rows of a table that an update has no gradient for, as
-    it does with sparse gradients, since it would wipe out the rare ones.
+    Their momentum is exactly zero.
     """
 
     def __init__(
@@ -84,7 +83,6 @@ class Bucket:
         self._own_decay = first.weight_decay is not None
         decays = not self._own_decay and first.role != "vector"
         self.may_move_idle_weights = bool(rule.buffers) and not first.sparse and (decays or not rule.elementwise)
-        self.decays_by_gradient = self.may_move_idle_weights and decays and first.role == "embedding"
         self.masked = False
         """Whether this update has to spare idle weights."""
         self._stacked = StackedState([param.state for param in self.params])
@@ -121,13 +119,13 @@ class Bucket:
         else:
             self.context.kernels.along_rows(_keep, self.state["direction"], self.sketch(direction), self.context.k.mix)
 
-    def apply(self, direction: Tensor, gradients: Gradients, numbers: np.ndarray) -> None:
+    def apply(self, direction: Tensor, numbers: np.ndarray) -> None:
         """w = shrink w - lr u. `numbers` is the coefficients on the host."""
         if not self.rule.elementwise:
             self._keep(direction)
         k, weights = self.context.k, [param.weight for param in self.params]
         if self.masked:
-            self._apply_masked(direction, gradients, numbers)
+            self._apply_masked(direction, numbers)
             return
         if self._members > 1:
             self.context.kernels.along_rows(_descend, weights[0], direction, k.lr, k.shrink)
@@ -141,37 +139,33 @@ class Bucket:
         torch._foreach_mul_(weights, shrinks)
         torch._foreach_add_(weights, self._unstack(direction), alpha=-rates[0])
 
-    def _apply_masked(self, direction: Tensor, gradients: Gradients, numbers: np.ndarray) -> None:
-        k, weights, momentum = self.context.k, [param.weight for param in self.params], self.state["momentum"]
+    def _apply_masked(self, direction: Tensor, numbers: np.ndarray) -> None:
+        k, weights = self.context.k, [param.weight for param in self.params]
         if self._members > 1:
-            tensors = (weights[0], direction, momentum, self.stack(gradients) if self.decays_by_gradient else momentum)
             idle_shrink = k.shrink if self._own_decay else torch.ones_like(k.shrink)
-            self.context.kernels.along_rows(_descend_masked, *tensors, k.lr, k.shrink, idle_shrink)
+            tensors = (weights[0], direction, self.state["momentum"], k.lr, k.shrink, idle_shrink)
+            self.context.kernels.along_rows(_descend_masked, *tensors)
             return
-        masks = self._masks(momentum)
-        self.decay(gradients, numbers, masks)
+        masks = self._masks()
+        self.decay(numbers, masks)
         torch._foreach_addcmul_(weights, self._unstack(direction), masks, (-numbers[0]).tolist())
 
-    def decay(self, gradients: Gradients, numbers: np.ndarray, masks: tuple[Tensor, ...] = ()) -> None:
-        """Of one member, sparing idle weights. A caller may have the momentum's `masks` already."""
+    def decay(self, numbers: np.ndarray, masks: tuple[Tensor, ...] = ()) -> None:
+        """Of one member, sparing idle weights. A caller may have their `masks` already."""
         (rates, decays, shrinks), weights = numbers[:3].tolist(), [param.weight for param in self.params]
         if self._own_decay:
             torch._foreach_mul_(weights, shrinks)
             return
-        if self.decays_by_gradient or not masks:
-            masks = self._masks(self.stack(gradients) if self.decays_by_gradient else self.state["momentum"])
-        torch._foreach_addcmul_(weights, weights, masks, [-a * b for a, b in zip(rates, decays, strict=True)])
+        factors = [-rate * decay for rate, decay in zip(rates, decays, strict=True)]
+        torch._foreach_addcmul_(weights, weights, masks or self._masks(), factors)
 
-    def _masks(self, stacked: Tensor) -> tuple[Tensor, ...]:
-        return self._unstack(torch.ne(stacked, 0, out=stacked.new_empty(stacked.shape)))
+    def _masks(self) -> tuple[Tensor, ...]:
+        momentum = self.state["momentum"]
+        return self._unstack(torch.ne(momentum, 0, out=torch.empty_like(momentum)))
 
     def _unstack(self, stacked: Tensor) -> tuple[Tensor, ...]:
         shape = self.params[0].weight.shape
         return (stacked.view(shape),) if self.rows == 1 else stacked.view(self.rows, *shape).unbind()
-
-    def idle_rows(self) -> Tensor:
-        """`[rows]`: which hold an idle weight."""
-        return ~self.state["momentum"].all(1)
 
     def update_rows(self, gradient: Tensor) -> None:
         """Updates only those rows of a table that its sparse gradient has, by an elementwise rule."""
@@ -209,6 +203,6 @@ def group(params: Sequence[Param], rules: Sequence[Rule], chosen: Sequence[int],
         param, weight = params[index], params[index].weight
         alone = members > 1 or param.sparse or (param.shard is not None and param.matrices > 1)
         shape = param.shard.layout if param.shard else weight.shape
-        decay = (param.weight_decay is None, param.role == "vector", param.role == "embedding")
+        decay = (param.weight_decay is None, param.role == "vector")
         kinds[index] = index if alone else (rules[index], shape, param.matrices, weight.dtype, weight.device, decay)
     return in_stacks(params, kinds)

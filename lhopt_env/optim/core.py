@@ -122,7 +122,12 @@ class InnerOptimizer:
         """`gradient_norms`, over all ranks where the parameters are sharded."""
         if self._shards is not None:
             return sharded_norms(gradients, self._shards, also)
-        return gradient_norms(gradients, self.members, self.updater.kernels, also)
+        # This shares the transfer, so that it costs no wait of its own.
+        reached = self.updater.reached_now()
+        norms, found = gradient_norms(gradients, self.members, self.updater.kernels, [*also, *reached.values()])
+        for index, now in zip(reached, found[len(also) :], strict=True):
+            self.updater.state.reached[:, index] = now
+        return norms, found[: len(also)]
 
     def _check(
         self, gradients: Gradients, active: np.ndarray, norms: np.ndarray | None
@@ -189,7 +194,7 @@ class InnerOptimizer:
     def decide(self, moves: np.ndarray, rows: np.ndarray) -> None:
         """Applies `[members, actions]` log-factors to `rows`, and opens their next window."""
         moves = moves * (rows & ~self.blind)[:, None]
-        self.updater.find_reached()
+        self.updater.check_reached_next()
         for heuristic in self.heuristics.values():
             heuristic.decide(Evidence(rows, self.statistics.sampler.state.sums, self.clock))
         for part in (self.clock, self.statistics, self.trends, self.clipper, self.invalid):

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lhopt_env.devices import read, upload_as
+from lhopt_env.devices import upload_as
 from lhopt_env.observers.ranks import Ranks
 from lhopt_env.observers.state import State, entry
 from lhopt_env.optim.buckets import Bucket, group
@@ -30,6 +30,7 @@ class UpdaterState(State):
     next_refresh: np.ndarray = entry("params")
     reached: np.ndarray = entry("params")
     """Whether every weight is known to have had a gradient."""
+    to_check: np.ndarray = entry("params")
 
 
 class Updater:
@@ -164,32 +165,34 @@ class Updater:
             if not any(context.counts):
                 continue
             context.stale = self._take_stale(bucket, stale, steps) if any_stale else None
-            bucket.masked = bucket.decays_by_gradient or (bucket.may_move_idle_weights and not all(reached[span]))
+            bucket.masked = bucket.may_move_idle_weights and not all(reached[span])
             if self._division is not None and bucket in self._division.buckets:
                 shared[bucket] = table[:, span]
             elif bucket.params[0].sparse:
                 bucket.update_rows(own[0])  # type: ignore[arg-type]
             elif self._members == 1 and _can_fuse(bucket):
                 _fuse(bucket, own, table[:, span], fused)
-                decaying += [(bucket, own, table[:, span])] * bucket.masked
+                decaying += [(bucket, table[:, span])] * bucket.masked
             else:
-                bucket.apply(bucket.direction(own), own, table[:, span])
+                bucket.apply(bucket.direction(own), table[:, span])
         for bucket, direction in self._division.directions(gradients) if self._division else ():
-            bucket.apply(direction, bucket.own(gradients), shared[bucket])
+            bucket.apply(direction, shared[bucket])
         for (numbers, _), tensors in fused.items():
             fused_update(tensors, Coefficients(*numbers))
-        for bucket, own, row in decaying:
-            bucket.decay(own, row)
+        for bucket, numbers in decaying:
+            bucket.decay(numbers)
 
-    def find_reached(self) -> None:
-        """Notes the parameters that need no mask any more. It waits for the device, so it is left to decisions."""
-        known = self.state.reached.min(0)
-        buckets = [b for b in self.buckets if b.may_move_idle_weights and not known[b.indices].all()]
-        for bucket, idle in zip(buckets, read([bucket.idle_rows() for bucket in buckets]), strict=True):
-            if self._ranks is not None and bucket.params[0].shard:
-                idle = self._ranks.sum(idle)
-            self.state.reached[:, bucket.indices] += idle.reshape(-1, self._members).T == 0
-        np.minimum(self.state.reached, 1, out=self.state.reached)
+    def check_reached_next(self) -> None:
+        self.state.to_check[:] = 1 - self.state.reached
+
+    def reached_now(self) -> dict[int, Tensor]:
+        """`[members]` for each parameter that is to be checked. Those of a sharded model stay masked."""
+        if not np.count_nonzero(self.state.to_check):
+            return {}
+        indices = np.flatnonzero(self.state.to_check.any(0)).tolist()
+        self.state.to_check[:] = 0
+        momenta = {i: self._params[i].state.get("momentum") for i in indices}
+        return {i: each.reshape(self._members, -1).all(1) for i, each in momenta.items() if each is not None}
 
     def _take_stale(self, bucket: Bucket, stale: np.ndarray, steps: np.ndarray) -> np.ndarray | None:
         """The bucket's rows whose preconditioners are due."""
@@ -220,6 +223,11 @@ def _fuse(bucket: Bucket, gradients: Gradients, table: np.ndarray, fused: dict[A
     first = bucket.params[0].weight
     for param, gradient, numbers in zip(bucket.params, gradients, table.T.tolist(), strict=True):
         if gradient is not None:
-            k = Coefficients(*numbers)._replace(weight_decay=0, shrink=1) if bucket.masked else tuple(numbers)
+            k = _before_decay(Coefficients(*numbers)) if bucket.masked else tuple(numbers)
             tensors = (param.weight, gradient.contiguous(), param.state["momentum"], param.state["variance"])
             fused.setdefault((k, (first.dtype, first.device)), []).append(tensors)
+
+
+def _before_decay(k: Coefficients) -> Coefficients:
+    """For an update after which the weights shrink, and it with them."""
+    return k._replace(lr=k.lr / (k.shrink or 1), weight_decay=0, shrink=1)

@@ -18,6 +18,8 @@ from torch import nn
 from lhopt_env import LHOpt, Policy, Task
 
 RULES = ("adamw", "sgd", "muon", "shampoo")
+# Releases clipped so unasked.
+CLIPPING = {"clipping": "relative"}
 STEPS, STOP = 60, 29
 ACTIONS = ["lr", "lr-head", "momentum", "weight-decay", "gradient-accumulation"]
 
@@ -56,7 +58,7 @@ class Steering:
     """Its moves depend on every observation."""
 
     def __init__(self, rule):
-        self.settings = {"rule": rule, "actions": ACTIONS, "decisions": 8}
+        self.settings = {"rule": rule, "actions": ACTIONS, "decisions": 8} | CLIPPING
 
     def act(self, observation):
         return 0.3 * np.tanh(np.random.RandomState(0).normal(size=(5, len(observation))) @ observation / 10)
@@ -100,6 +102,7 @@ def play(rule, members):
     """A single environment's episode, or a population's."""
     task = Task(Net, loss_of, [batch(step) for step in range(25)], [batch(99)], steps=STEPS, fault_rate=0.1)
     settings = {"task": task, "rule": rule, "actions": ACTIONS, "decisions": 6, "update_cost": 0.5, "lr": 0.005}
+    settings |= CLIPPING
     env = gym.make_vec("LHOpt-v0", members, **settings) if members else gym.make("LHOpt-v0", **settings)
     record, rng = {"observations": [env.reset(seed=1)[0]], "rewards": [], "counts": []}, np.random.RandomState(0)
     for _ in range(6):

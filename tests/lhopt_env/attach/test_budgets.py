@@ -1,6 +1,7 @@
 """Runs with no budget, with one that changes, and with one that is far too large."""
 
 import copy
+from contextlib import nullcontext
 
 import gymnasium as gym
 import numpy as np
@@ -59,7 +60,8 @@ def test_a_run_that_is_told_its_end_cools_down_from_where_it_is():
 def test_a_finished_run_warms_up_again_whether_it_is_told_or_loaded(larger):
     model, optimizer = begin(30, **PLAIN)
     last, decisions = train(model, optimizer, range(30))[-1], len(optimizer.history)
-    other, second = resumed(model, optimizer, larger, **PLAIN)
+    with nullcontext() if larger else pytest.warns(UserWarning, match="goes on open-ended"):
+        other, second = resumed(model, optimizer, larger, **PLAIN)
     optimizer.total_steps = larger
     rates = train(model, optimizer, range(30, 45))
     assert last < rates[0] < rates[1] < rates.max() > 0.0099
@@ -84,7 +86,7 @@ def test_a_run_resumes_bit_for_bit_under_the_constructor_that_began_it(first, la
 
 
 @pytest.mark.parametrize("inside", [False, True])
-def test_a_run_that_is_ended_without_a_cool_down_ends_on_its_average(inside):
+def test_a_run_that_is_ended_without_a_cool_down_keeps_its_weights_and_its_average(inside):
     model, optimizer = begin(**PLAIN)
     train(model, optimizer, range(9))
     last = everything(model)
@@ -92,10 +94,18 @@ def test_a_run_that_is_ended_without_a_cool_down_ends_on_its_average(inside):
         average = everything(model)
         optimizer.total_steps = 9 if inside else None
     optimizer.total_steps = 9
-    assert torch.equal(everything(model), average)
+    assert torch.equal(everything(model), last)
     assert not torch.equal(last, average)
     with optimizer.averaged():
         assert torch.equal(everything(model), average)
+
+
+def test_an_optimiser_without_a_budget_takes_that_of_an_unfinished_state():
+    model, optimizer = begin(30, **PLAIN)
+    train(model, optimizer, range(20))
+    other, second = resumed(model, optimizer, None, **PLAIN)
+    assert train(other, second, range(20, 30)).tolist() == train(model, optimizer, range(20, 30)).tolist()
+    assert second.finished
 
 
 def test_an_end_that_has_passed_is_refused():

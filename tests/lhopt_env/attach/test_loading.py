@@ -36,9 +36,9 @@ def saved(**settings):
 def edited(change):
     state = saved()
     ours = state["param_groups"][0]["lhopt"]
-    run = json.loads(ours["run"])
+    run = json.loads(ours["run"][0])
     change(run, state)
-    ours["run"] = json.dumps(run)
+    ours["run"] = json.dumps(run), *ours["run"][1:]
     return state
 
 
@@ -106,7 +106,7 @@ def test_an_agents_memory_is_saved_and_the_users_hooks_see_the_whole_state():
     train(model, optimizer, range(9))
     other.load_state_dict(model.state_dict())
     resumed.load_state_dict(optimizer.state_dict())
-    assert seen == [2, (6, 4), len(optimizer.history)]
+    assert seen == [3, (6, 4), len(optimizer.history)]
     assert torch.equal(train(other, resumed, range(9, 25)), train(model, optimizer, range(9, 25)))
 
 

@@ -484,16 +484,17 @@ def check_validation_and_the_average_are_those_of_one_process():
         model, seen = build(how), []
 
         def validate():
-            # The ranks see different losses, and later ones count as worse, so that the run goes back.
-            seen.append(loss_of(model, how, 99).item())
-            return seen[-1] + 9 * (len(seen) > 2)
+            # The ranks see different losses, which rise as the model learns, so that the run goes back.
+            seen.append(weights(model))
+            return -loss_of(model, how, 99).item()
 
         optimizer = LHOpt(model, policy=Steering(decisions=None), validate=validate, validation_share=1)
         last = train(model, optimizer, how, range(12))
-        assert any(entry["response"] for entry in optimizer.history)
         optimizer.load_state_dict(optimizer.state_dict())
         optimizer.total_steps = 14
-        return torch.cat([last, train(model, optimizer, how, range(12, 14))])
+        final = train(model, optimizer, how, range(12, 14))
+        assert any(torch.equal(final, scored) for scored in seen[:-2])
+        return torch.cat([last, final])
 
     expected = validated("alone")
     for how in HOWS:

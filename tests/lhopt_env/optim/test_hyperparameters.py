@@ -146,10 +146,10 @@ def test_in_a_pretrained_model_new_parts_start_higher_and_trained_ones_keep_thei
         optimizer.zero_grad()
         model(torch.randint(64, (4,))).square().mean().backward()
         optimizer.step()
-    # With no gradient and no momentum, an update is the decay alone.
+    # With next to no gradient and no momentum, an update is the decay alone.
     before = [layer.weight.detach().clone() for layer in model]
     for parameter in model.parameters():
-        parameter.grad.zero_()
+        parameter.grad.fill_(1e-30)
         optimizer.state[parameter]["momentum"].zero_()
     optimizer.step()
     table, trained, adapter, head = (
