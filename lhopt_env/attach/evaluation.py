@@ -13,6 +13,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from lhopt_env.attach.best import BestWeights
+from lhopt_env.attach.displaced import Displaced, save_displaced
 from lhopt_env.attach.edits import Edits
 from lhopt_env.attach.losses import Losses
 from lhopt_env.attach.validation import Validator
@@ -37,6 +38,8 @@ class Evaluation:
         self.inside = False
         """Whether the model holds the average."""
         self._ended_by_caller = False
+        self._displaced: Displaced | None = None
+        """Waits for the model to be loaded, until the run goes on."""
 
     def expect_end(self, model: nn.Module) -> None:
         self._ended_by_caller = True
@@ -55,7 +58,7 @@ class Evaluation:
 
     def before_step(self) -> list[Tensor]:
         """What `see` needs on the host."""
-        average = self._core.average
+        average, self._displaced = self._core.average, None
         if not average.kept:
             return []
         if (frozen := [not parameter.requires_grad for parameter in self._weights.parameters]) != average.frozen:
@@ -216,6 +219,9 @@ class Evaluation:
         self._core.average.restart(range(len(self._core.params)))
         losses.latest, losses.since_best, losses.best_is_average = losses.best, [], False
 
+    def count_tensors(self) -> int:
+        return len(self._weights.entries())
+
     def save(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Plain values, and tensors."""
         sharded = any(param.shard for param in self._core.params)
@@ -224,10 +230,16 @@ class Evaluation:
         tensors = {
             "best": self._best.save() if self.has_best() else {},
             "statistics": dict(self._core.average.statistics),
+            "displaced": save_displaced(self._weights),
             # Each rank has a sample of its own.
             "edits": {} if sharded else self._edits.save(),
         }
         return {"losses": asdict(self._losses), "validated": self._validator is not None}, tensors
+
+    def after_loading(self, tensors: Mapping[str, Any]) -> None:
+        self._buffers.begin()
+        if saved := tensors["displaced"]:
+            self._displaced = Displaced(self._weights, copy.deepcopy(saved), self._buffers.copy)
 
     def resumed(
         self, saved: Mapping[str, Any], tensors: Mapping[str, Any], core: InnerOptimizer, parameters: Sequence[Tensor]

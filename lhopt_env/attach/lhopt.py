@@ -21,6 +21,7 @@ from lhopt_env.attach.interrupts import Uninterrupted
 from lhopt_env.attach.no_sync import reconcile
 from lhopt_env.attach.options import agent_and_settings, as_budget, check_group, given_settings
 from lhopt_env.attach.owners import model_of
+from lhopt_env.attach.parcels import ROOM
 from lhopt_env.attach.passes import BackwardPasses
 from lhopt_env.attach.replacements import Replacements
 from lhopt_env.attach.validation import Validator, as_number
@@ -492,8 +493,6 @@ class LHOpt(torch.optim.Optimizer):
                 "step before a checkpoint outside no_sync.",
                 depth=4,
             )
-        if self._evaluation.inside:
-            self._warn_once("A checkpoint from inside averaged() resumes from the averaged weights.", depth=4)
         # As the first hook, so that the user's hooks see all of the state.
         with self.register_state_dict_post_hook(LHOpt._complete, prepend=True):  # type: ignore[arg-type]
             return super().state_dict()
@@ -506,6 +505,7 @@ class LHOpt(torch.optim.Optimizer):
             self._parameters,
             self.param_groups,
             tensors,
+            0 if self._started else ROOM * self._evaluation.count_tensors(),
             first_total_steps=self.planned_steps,
             evaluation=evaluation,
             unreduced=self._unreduced or self._core.accumulator.unreduced is not None,
@@ -533,11 +533,11 @@ class LHOpt(torch.optim.Optimizer):
             return {"state": {}, "param_groups": [{k: g[k] for k in g if not k.startswith("lhopt")} for g in groups]}
 
         def commit(_: Any) -> None:
-            self._guard.skips = loaded.pop("skips")
+            self._guard.skips, tensors = loaded.pop("skips"), loaded.pop("tensors")
             vars(self).update(loaded, _joined=False)
             self._use(self._core)
             self._core.refresh()
-            self._guard.buffers.begin()
+            self._evaluation.after_loading(tensors)
             self._after_regrouping()
             self._leave_model(self.finished)
 
@@ -569,6 +569,7 @@ class LHOpt(torch.optim.Optimizer):
             "_started": run["started"],
             "history": run["history"],
             "_scaler": UsersScaler(**run["scaler"]),
+            "tensors": run["tensors"],
             "skips": [Skip(step, tuple(modules), *rest) for step, modules, *rest in run["skips"]],
         }
 

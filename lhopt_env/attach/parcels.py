@@ -1,7 +1,7 @@
 """Nested values as one flat tuple, which is the only container that every way of saving a checkpoint gives back whole.
 
 `torch.distributed.checkpoint` loads only those keys of a dictionary that a new optimiser already has, and its full
-states turn keys into strings and drop what is empty.
+states turn keys into strings and drop what is empty. They also need a place for each leaf in the new optimiser's tuple.
 """
 
 import json
@@ -10,9 +10,12 @@ from typing import Any
 
 from torch import Tensor
 
+# A new optimiser makes room for this many leaves for each tensor of its model.
+ROOM = 64
 
-def to_parcel(plain: dict[str, Any], nested: Any) -> tuple[Any, ...]:
-    """A JSON text, and then the leaves of `nested`, not copied."""
+
+def to_parcel(plain: dict[str, Any], nested: Any, room: int) -> tuple[Any, ...]:
+    """A JSON text, the leaves of `nested`, not copied, and `room` for more."""
     leaves: list[Tensor] = []
 
     def outline(value: Any) -> Any:
@@ -23,7 +26,7 @@ def to_parcel(plain: dict[str, Any], nested: Any) -> tuple[Any, ...]:
         leaves.append(value)
         return len(leaves)
 
-    return json.dumps(plain | {"outline": outline(nested)}), *leaves
+    return json.dumps(plain | {"outline": outline(nested)}), *leaves, *[0] * room
 
 
 def from_parcel(parcel: Sequence[Any]) -> tuple[dict[str, Any], Any]:

@@ -50,6 +50,7 @@ def pack(
     parameters: Sequence[Tensor],
     groups: Sequence[Group],
     tensors: dict[str, Any],
+    room: int,
     **more: Any,
 ) -> None:
     """Completes torch's `state_dict`."""
@@ -71,9 +72,9 @@ def pack(
     }
     # Frameworks carry only "state" and "param_groups".
     group = state_dict["param_groups"][0]
-    group["lhopt"] = {"format": FORMAT, "total_steps": core.clock.budget, "run": to_parcel(run | more, tensors)}
+    group["lhopt"] = {"format": FORMAT, "total_steps": core.clock.budget, "run": to_parcel(run | more, tensors, room)}
     if isinstance(core.updater, TorchUpdater):
-        group[_rule_key(core)] = to_parcel({}, core.updater.state_dict())
+        group[_rule_key(core)] = to_parcel({}, core.updater.state_dict(), room)
 
 
 def _rule_key(core: InnerOptimizer) -> str:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lhopt_env.attach.interrupts import Uninterrupted
 from lhopt_env.attach.modes import in_mode
 from lhopt_env.observers.shards import Shard, is_sharded
 from lhopt_env.optim.average import STATISTICS, Average
@@ -36,9 +37,11 @@ class Entry(NamedTuple):
 class ModelWeights:
     def __init__(self, model: nn.Module | None) -> None:
         self.set_model(model)
+        self.displaced: dict[str, Tensor] = {}
+        """The run's own values, while the model holds others."""
 
     def set_model(self, model: nn.Module | None) -> None:
-        self._model = model
+        self.model = model
         self._statistics = {key: place for key, place in buffer_places(model).items() if place[1] in STATISTICS}
 
     def follow(self, parameters: Sequence[Tensor], params: Sequence[Param]) -> None:
@@ -51,16 +54,16 @@ class ModelWeights:
     def statistics(self) -> dict[str, Tensor]:
         return {key: found for key, place in self._statistics.items() if (found := getattr(*place, None)) is not None}
 
-    def buffers(self) -> dict[str, Entry]:
-        places = {key: (getattr(*place), place) for key, place in buffer_places(self._model).items()}
+    def _buffers(self) -> dict[str, Entry]:
+        places = {key: (getattr(*place), place) for key, place in buffer_places(self.model).items()}
         return {key: Entry(found.detach(), buffer=place) for key, (found, place) in places.items() if is_plain(found)}
 
     def entries(self) -> dict[str, Entry]:
         """All that the model's output rests on, by path, but for quantised weights."""
-        named = self._model.named_parameters() if self._model is not None else ()
+        named = self.model.named_parameters() if self.model is not None else ()
         paths = {each: f"parameter {index}" for index, each in enumerate(self.parameters)}
         paths |= {each: plain_path(path) for path, each in named}
-        params, entries = dict(zip(self.parameters, self.params, strict=True)), self.buffers()
+        params, entries = dict(zip(self.parameters, self.params, strict=True)), self._buffers()
         for each, path in paths.items():
             param = params.get(each)
             values = own_values(each, param.shard if param else Shard(each) if is_sharded(each) else None)
@@ -72,16 +75,16 @@ class ModelWeights:
     def at_rest(self) -> Iterator[None]:
         """For reading and writing. In evaluation mode a model may have folded some of its weights into others."""
         self._reshard()
-        with in_mode(self._model, True), torch.no_grad():
+        with in_mode(self.model, True), torch.no_grad():
             yield
         torch.clear_autocast_cache()
 
     def _reshard(self) -> None:
         """After an evaluation FSDP keeps the weights that it gathered, and would use them again."""
-        if self._model is not None and any(param.shard for param in self.params):
+        if self.model is not None and any(param.shard for param in self.params):
             from torch.distributed.fsdp import FSDPModule
 
-            for module in self._model.modules():
+            for module in self.model.modules():
                 if isinstance(module, FSDPModule):
                     module.reshard()
 
@@ -89,19 +92,16 @@ class ModelWeights:
     def holding(self, average: Average | None) -> Iterator[None]:
         """All buffers are restored on leaving, so that batch norm can be calibrated inside."""
         with self.at_rest():
-            buffers, own = _copies(self.buffers()), self.own()
-            weights = {index: own[index].clone() for index in (average.indices if average else ())}
-        try:
+            entries = self.entries()
+            averaged = {self.params[index] for index in average.indices} if average else set()
+            before = _copies(
+                entries, [path for path, entry in entries.items() if entry.buffer or entry.param in averaged]
+            )
+        with self._until_leaving(before):
             if average is not None:
                 with self.at_rest():
-                    average.write(own, self.statistics())
+                    average.write(self.own(), self.statistics())
             yield
-        finally:
-            with self.at_rest():
-                own = self.own()
-                for index, values in weights.items():
-                    own[index].copy_(values)
-                put(self.buffers(), buffers)
 
     @contextmanager
     def trying(self, values: Mapping[str, Tensor]) -> Iterator[None]:
@@ -109,17 +109,24 @@ class ModelWeights:
         with self.at_rest():
             entries = self.entries()
             before = _copies(entries, differing(entries, values))
-        try:
+        with self._until_leaving(before):
             with self.at_rest():
                 put(entries, values)
             yield
+
+    @contextmanager
+    def _until_leaving(self, before: dict[str, Tensor]) -> Iterator[None]:
+        outer, self.displaced = self.displaced, before | self.displaced
+        try:
+            yield
         finally:
-            with self.at_rest():
+            self.displaced = outer
+            with Uninterrupted(), self.at_rest():
                 put(self.entries(), before)
 
 
-def _copies(entries: Mapping[str, Entry], keys: Iterable[str] | None = None) -> dict[str, Tensor]:
-    return {key: entries[key].values.clone() for key in (entries if keys is None else keys)}
+def _copies(entries: Mapping[str, Entry], keys: Iterable[str]) -> dict[str, Tensor]:
+    return {key: entries[key].values.clone() for key in keys}
 
 
 def differing(entries: Mapping[str, Entry], values: Mapping[str, Tensor]) -> list[str]:

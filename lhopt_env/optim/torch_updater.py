@@ -119,8 +119,9 @@ class TorchUpdater(Updater):
         groups = {group["params"][0]: group for group in self.optimizer.param_groups}
         proxies = {index: proxy for index, proxy in self._proxies.items() if proxy in groups}
         return {
-            "state": {index: dict(self.optimizer.state.get(proxy, {})) for index, proxy in proxies.items()},
+            # First, so that their leaves have the same places in a new optimiser's state as in a saved one.
             "groups": {i: {k: v for k, v in groups[proxy].items() if k != "params"} for i, proxy in proxies.items()},
+            "state": {index: dict(self.optimizer.state.get(proxy, {})) for index, proxy in proxies.items()},
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:

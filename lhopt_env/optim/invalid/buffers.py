@@ -57,7 +57,7 @@ class BufferKeeper(HookOwner):
         self.remove()
         self._constant: set[Place] = set()
         self._find()
-        self._copy()
+        self.copy()
         for module in dict.fromkeys(module for module, _ in self._places):
             self.hook(module.register_load_state_dict_post_hook, self._loaded)
 
@@ -88,14 +88,14 @@ class BufferKeeper(HookOwner):
             # Pruning and parametrisations add and remove them.
             self._find()
         if self._places or self._kept:
-            self._copy()
+            self.copy()
 
     def _has_changed(self, place: Place, buffer: Tensor) -> bool:
         kept = self._kept.get(place)
         return kept is not None and buffer.layout == torch.strided and not same_values(buffer, kept)
 
     @torch.no_grad()
-    def _copy(self) -> None:
+    def copy(self) -> None:
         present, kept = self._present(), self._kept
         buffers, copies = list(present.values()), list(kept.values())
         if list(present) == list(kept) and list(map(_kind, buffers)) == list(map(_kind, copies)):

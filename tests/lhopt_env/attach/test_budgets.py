@@ -183,9 +183,8 @@ def test_batch_norms_statistics_are_those_of_the_batches_that_the_average_covers
 def test_what_cannot_be_done_inside_the_average():
     model, optimizer = begin(**PLAIN)
     train(model, optimizer, range(3))
+    state = optimizer.state_dict()
     with optimizer.averaged():
-        with pytest.warns(UserWarning, match="inside averaged"):
-            state = optimizer.state_dict()
         for call in (optimizer.step, lambda: optimizer.load_state_dict(state)):
             with pytest.raises(RuntimeError, match="inside averaged"):
                 call()

@@ -58,3 +58,14 @@ def test_a_group_shows_its_weight_decay_and_a_checkpoint_does_not_fix_it():
     shown = [group["weight_decay"] for group in optimizer.param_groups]
     assert shown == pytest.approx([optimizer.hyperparameters["weight-decay"], 0.3])
     assert shown[0] > start
+
+
+def test_a_wrapper_may_keep_its_own_options_in_the_groups():
+    wrapper = pytest.importorskip("pytorch_optimizer").SAM
+    model, x = nn.Linear(4, 1), torch.randn(8, 4)
+    first, sam = model(x).square().mean(), wrapper(model.parameters(), LHOpt, rho=0.02, total_steps=10)
+    for step in [sam.first_step, sam.second_step] * 10:
+        model(x).square().mean().backward()
+        step(zero_grad=True)
+    assert sam.base_optimizer.finished
+    assert model(x).square().mean() < first

@@ -3,12 +3,15 @@
 import copy
 import math
 import random
+from contextlib import nullcontext
+from itertools import product
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from lhopt_env import LHOpt
 
@@ -38,21 +41,22 @@ def held_out(model):
     return (model(X[12:]) - Y[12:]).square().mean()
 
 
-def test_a_run_that_overfits_says_so_and_ends_with_its_best_weights(caplog):
+@pytest.mark.parametrize("given", [lambda model: model, lambda model: model.parameters()], ids=["model", "parameters"])
+def test_a_run_that_overfits_trains_as_any_other_and_ends_with_its_best_weights(caplog, given):
     model, plain, seen = network(), network(), []
 
     def validate():
         seen.append(held_out(model).item())
         return seen[-1]
 
-    optimizer = LHOpt(model, 60, validate=validate, validation_share=1, lr=0.01)
-    train(model, optimizer, 60)
-    train(plain, LHOpt(plain, 60, lr=0.01), 60)
-    assert len(seen) == len(optimizer.history) + 1
+    optimizer = LHOpt(given(model), 60, validate=validate, validation_share=1, lr=0.01)
+    unvalidated = LHOpt(given(plain), 60, lr=0.01)
+    with torch.random.fork_rng():
+        expected = train(plain, unvalidated, 59)
+    assert torch.equal(train(model, optimizer, 59), expected)
+    train(model, optimizer, 1)
     assert held_out(model.eval()).item() == min(seen) < held_out(plain.eval())
-    responses = [entry["response"] for entry in optimizer.history if entry["response"]]
-    assert "lowered the rate and raised the weight decay" in responses[0]
-    assert responses[0] in caplog.text
+    assert "went back to the weights of step" in caplog.text
 
 
 def test_validation_disturbs_neither_modes_nor_random_streams():
@@ -75,7 +79,7 @@ def test_validation_disturbs_neither_modes_nor_random_streams():
     assert run(True) == run(False)
 
 
-@pytest.mark.parametrize(("cost", "fewest", "most"), [(0.001, 33, 33), (2.0, 3, 5)])
+@pytest.mark.parametrize(("cost", "fewest", "most"), [(0.001, 34, 34), (2.0, 4, 6)])
 def test_validation_keeps_to_its_share_of_the_time(monkeypatch, cost, fewest, most):
     model, now, calls = network(), [0.0], []
     monkeypatch.setattr("lhopt_env.attach.validation.time", SimpleNamespace(perf_counter=lambda: now[0]))
@@ -94,7 +98,7 @@ def test_validation_keeps_to_its_share_of_the_time(monkeypatch, cost, fewest, mo
 
 
 @pytest.mark.parametrize("bad", [2.0, math.nan])
-def test_reports_of_a_rise_go_back_also_after_resuming_and_for_a_layer_that_thawed_since(bad):
+def test_reports_of_a_rise_go_back_at_the_end_also_after_resuming_and_for_a_layer_that_thawed_since(bad):
     model = network()
     model[0].requires_grad_(False)
     optimizer = LHOpt(model, 100, policy=None)
@@ -108,6 +112,8 @@ def test_reports_of_a_rise_go_back_also_after_resuming_and_for_a_layer_that_thaw
     second = LHOpt(other, 100, policy=None)
     second.load_state_dict(optimizer.state_dict())
     second.report(bad)
+    assert torch.equal(everything(other), later)
+    second.total_steps = 10
     assert torch.equal(everything(other), best)
 
 
@@ -121,6 +127,7 @@ def test_a_report_inside_the_average_is_about_the_averaged_weights():
             optimizer.report(loss)
             averages.append(everything(model))
     assert not torch.equal(averages[2], averages[0])
+    optimizer.total_steps = 15
     assert torch.equal(everything(model), averages[0])
 
 
@@ -136,6 +143,137 @@ def test_a_run_with_reports_ends_no_worse_than_its_best(steps, last, kept):
     assert torch.equal(points[2], points[0]) == (last is None)
 
 
+def reported(losses, **settings):
+    """The index of the report on whose weights the run ends."""
+    model, points = nn.Linear(6, 1), []
+    optimizer = LHOpt(model, len(losses), policy=None, **settings)
+    for loss in losses:
+        points.append(train(model, optimizer, 1).tolist())
+        optimizer.report(loss)
+    return points.index(everything(model).tolist())
+
+
+def test_noise_in_the_reported_loss_is_no_rise_but_a_rise_under_noise_is():
+    rng, steps = np.random.default_rng(0), np.arange(30)
+    level = 1 + 2 * np.exp(-steps / 2)
+    ends = [reported(level + rng.normal(0, 0.1, 30)) for _ in range(12)]
+    # A best among the last few leaves too few losses to tell, and is close to the last weights anyway.
+    assert sum(end < 24 for end in ends) <= 1
+    for noise, slope in ((0, 1e-4), (0.01, 0.02)):
+        losses = level + slope * steps + rng.normal(0, noise, 30)
+        assert reported(losses) == losses.argmin() < 24
+
+
+class Tracked(nn.Module):
+    """Its output rests on a large buffer, one that grows, and a frozen teacher that the loop moves."""
+
+    def __init__(self):
+        super().__init__()
+        self.student, self.teacher = nn.Linear(6, 1), nn.Linear(6, 1).requires_grad_(False)
+        self.base = nn.Parameter(torch.zeros(2**17), requires_grad=False)
+        self.register_buffer("book", torch.zeros(2**17))
+        self.register_buffer("bank", torch.zeros(0))
+
+    def forward(self, x):
+        self.book.data += 1
+        self.bank = torch.cat([self.bank, x[:1, 0]])
+        self.teacher.weight.data.lerp_(self.student.weight.data, 0.1)
+        return self.student(x)
+
+
+@pytest.mark.parametrize("resumed", [False, True])
+def test_all_that_was_scored_comes_back(resumed):
+    model = Tracked()
+    optimizer = LHOpt(model, 9)
+    best = train(model, optimizer, 3)
+    optimizer.report(1.0)
+    train(model, optimizer, 3)
+    if resumed:
+        state, optimizer = copy.deepcopy(optimizer.state_dict()), LHOpt(model, 9)
+        optimizer.load_state_dict(state)
+        # The base has not changed, so the state has no copy of it.
+        assert [x.numel() for x in tree_leaves(state) if torch.is_tensor(x)].count(2**17) == 1
+    train(model, optimizer, 3)
+    optimizer.report(2.0)
+    assert torch.equal(everything(model), best)
+
+
+def test_two_parts_of_a_model_each_end_on_their_own_best():
+    model, seen = nn.ModuleList([network(), network()]), []
+    optimizers = [LHOpt(part.parameters(), 3) for part in model]
+    for losses in ((1, 2), (2, 1), (3, 3)):
+        seen.append([train(part, optimizer, 1) for part, optimizer in zip(model, optimizers, strict=True)])
+        for optimizer, loss in zip(optimizers, losses, strict=True):
+            optimizer.report(loss)
+    assert torch.equal(everything(model), torch.cat([seen[0][0], seen[1][1]]))
+
+
+@pytest.mark.parametrize(
+    ("way", "how"), [*product(["validate", "report"], ["loaded", "extended"]), ("validate", "same run")]
+)
+def test_the_best_of_an_easier_stage_does_not_count(way, how):
+    model, target = nn.Linear(6, 1), [X[:, :1]]
+
+    def loss():
+        return (model(X) - target[0]).square().mean()
+
+    def make(steps):
+        return LHOpt(model, steps, policy=None, lr=0.1, validate=loss if way == "validate" else None)
+
+    def learn(optimizer):
+        for _ in range(20):
+            loss().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            if way == "report":
+                optimizer.report(loss())
+
+    learn(optimizer := make(40 if how == "same run" else 20))
+    if how == "loaded":
+        state, optimizer = optimizer.state_dict(), make(40)
+        optimizer.load_state_dict(state)
+    optimizer.total_steps, target[0] = 40, Y - 2 * X[:, :1]
+    before = loss().item()
+    learn(optimizer)
+    assert loss() < 0.8 * before
+
+
+class Folding(nn.Module):
+    """An adapter that is a part of its base in evaluation mode."""
+
+    def __init__(self):
+        super().__init__()
+        self.base, self.adapter = nn.Parameter(torch.ones(6, 1), False), nn.Parameter(torch.zeros(6, 1))
+
+    def train(self, mode=True):
+        self.base.data += (self.training - mode) * self.adapter.data
+        return super().train(mode)
+
+    def forward(self, x):
+        return x @ (self.base + self.adapter if self.training else self.base)
+
+
+@pytest.mark.parametrize("way", ["validate", "report", "report the average"])
+def test_modes_are_switched_by_the_models_own_methods(way):
+    model, seen = nn.Sequential(Folding()), []
+
+    def score():
+        seen.append((model[0].base - 0.5).square().mean().item())
+        return seen[-1]
+
+    optimizer = LHOpt(model, 30, policy=None, lr=0.1, average=True, validate=score if way == "validate" else None)
+    for _ in range(30):
+        train(model.train(), optimizer, 1)
+        if way != "validate":
+            with optimizer.averaged() if "average" in way else nullcontext():
+                model.eval()
+                optimizer.report(score())
+    torch.testing.assert_close(model.train()[0].base, torch.ones(6, 1))
+    model.eval()
+    assert min(seen) < 0.1 * seen[-5]
+    assert min(seen) == pytest.approx(score(), rel=1e-4)
+
+
 def test_bad_validation_is_named():
     model = network()
     for value in (None, "1.0", torch.ones(2), {"loss": 1}):
@@ -143,8 +281,6 @@ def test_bad_validation_is_named():
             LHOpt(model, 9).report(value)
     with pytest.raises(ValueError, match="validate must be a function"):
         LHOpt(model, 9, validate=0.3)
-    with pytest.warns(UserWarning, match="evaluation mode"):
-        LHOpt(model.parameters(), 9, validate=float)
 
 
 def test_a_validation_loss_that_is_never_finite_is_announced():

@@ -92,7 +92,7 @@ class Module(lightning.LightningModule):
         self.log("val_loss", 10.0 - self.current_epoch + 2 * self.global_rank)
 
     def configure_optimizers(self):
-        return with_lightning.use_lhopt(self)
+        return with_lightning.use_lhopt(self, monitor="val_loss")
 
 
 def check_lightning():
@@ -134,7 +134,7 @@ def check_trainer():
         rows = [{"x": row} for row in ROWS]
         with fsdp_on_cpu():
             trainer = Trainer(Network(), arguments, train_dataset=rows, eval_dataset=rows[:8])
-        optimizer = with_transformers.use_lhopt(trainer)
+        optimizer = with_transformers.use_lhopt(trainer, monitor="eval_loss")
         trainer.train(resume)
         trainer.model.reshard()
         check(trainer.model, optimizer)

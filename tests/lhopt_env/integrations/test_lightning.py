@@ -1,4 +1,5 @@
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -78,11 +79,12 @@ def test_float16_equals_the_plain_loop_and_clipping_there_is_refused(problem, po
         # Lightning would turn "16-mixed" into bfloat16 on a CPU.
         return [lightning.plugins.MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 2.0**22))]
 
-    _, optimizer = fit(problem.rows(30), lambda module: use_lhopt(module, policy=policy), plugins=precision())
+    with mock.patch.object(torch.amp.GradScaler, "get_scale", side_effect=AssertionError("It waits for the device.")):
+        _, optimizer = fit(problem.rows(30), lambda module: use_lhopt(module, policy=policy), plugins=precision())
     expected = problem.plain(problem.rows(30), scaler=torch.amp.GradScaler("cpu", 2.0**22), policy=policy)[1]
     assert optimizer.skipped_steps > 3
     assert optimizer.history == expected.history
-    with pytest.raises(ValueError, match="LHOpt clips by itself"):
+    with pytest.raises(ValueError, match="LHOpt cuts outliers by itself"):
         fit(problem.rows(30), use_lhopt, plugins=precision(), gradient_clip_val=1.0)
 
 

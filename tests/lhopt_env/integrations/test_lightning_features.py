@@ -1,5 +1,6 @@
 """`use_lhopt` with Lightning's validation, callbacks, tuners, precisions and manual optimisation."""
 
+import copy
 import gc
 
 import pytest
@@ -35,7 +36,7 @@ class Module(lightning.LightningModule):
 
     def validation_step(self, batch):
         value = self.script[self.current_epoch] if self.script else self.loss(batch).item()
-        self.validated.append((value, self.head.weight.detach().clone()))
+        self.validated.append((value, copy.deepcopy(self.state_dict())))
         self.log(self.metric, value)
 
     def train_dataloader(self):
@@ -89,25 +90,73 @@ def check_learned(module):
     assert module.float().eval().loss(ROWS) < 0.9 * Module().eval().loss(ROWS)
 
 
-@pytest.mark.parametrize(("metric", "monitor"), [("val_loss", "auto"), ("val/loss", "auto"), ("error", "error")])
-def test_validation_is_reported_but_not_the_sanity_check_or_a_later_one(make_trainer, reports, metric, monitor):
-    trainer, module = make_trainer(max_epochs=2), Module(lambda module: use_lhopt(module, monitor=monitor), metric)
+def test_validation_is_reported_but_not_the_sanity_check_or_a_later_one(make_trainer, reports):
+    trainer, module = make_trainer(max_epochs=2), Module(lambda module: use_lhopt(module, monitor="error"), "error")
     trainer.fit(module)
     trainer.validate(module, verbose=False)
     _, first, second, _ = (value for value, _ in module.validated)
     assert reports == [(6, pytest.approx(first)), (12, pytest.approx(second))]
 
 
-def test_a_run_ends_with_its_best_weights_unless_told_not_to_monitor(make_trainer):
-    for monitor, best in (("auto", 2), (None, 4)):
-        module = Module(lambda module, monitor=monitor: use_lhopt(module, monitor=monitor), script=[2.0, 1.0, 3.0, 4.0])
-        make_trainer().fit(module)
-        assert torch.equal(module.head.weight, module.validated[best][1])
+@pytest.mark.parametrize("patience", [9, 2], ids=["to the end", "stopped early"])
+@pytest.mark.parametrize("monitor", [None, "val_loss"])
+def test_checkpoints_hold_what_was_scored_and_only_a_named_loss_chooses_the_end(
+    make_trainer, tmp_path, monitor, patience
+):
+    module = Module(lambda module: use_lhopt(module, module.head, monitor=monitor), script=[2.0, 1.0, 3.0, 4.0, 5.0])
+    saving = callbacks.ModelCheckpoint(tmp_path, "{epoch}", "val_loss", save_top_k=-1)
+    stop = callbacks.EarlyStopping("val_loss", patience=patience)
+    make_trainer(max_epochs=5, callbacks=[saving, stop], enable_checkpointing=True, num_sanity_val_steps=0).fit(module)
+    scored = [weights for _, weights in module.validated]
+    saved = [torch.load(tmp_path / f"epoch={epoch}.ckpt")["state_dict"] for epoch in range(len(scored))]
+    torch.testing.assert_close(saved, scored, rtol=0, atol=0)
+    torch.testing.assert_close(module.state_dict(), scored[1 if monitor else -1], rtol=0, atol=0)
+    assert not any(part._forward_pre_hooks for part in module.modules())
+
+
+def test_a_stateful_loader_resumes_where_it_was(make_trainer, tmp_path):
+    class Stream:
+        place = 0
+
+        def __iter__(self):
+            while True:
+                self.place += 1
+                yield ROWS.roll(self.place, 0)[:8]
+
+        def state_dict(self):
+            return {"place": self.place}
+
+        def load_state_dict(self, state):
+            self.place = state["place"]
+
+        def __len__(self):
+            return 9
+
+    def run(resume=None, **settings):
+        (module := Module()).train_dataloader = Stream
+        return fitted(make_trainer(max_epochs=1, **settings), module, ckpt_path=resume).history, module.head.weight
+
+    saving = callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=4, save_top_k=-1)
+    whole, resumed = run(callbacks=saving, enable_checkpointing=True), run(tmp_path / "step=4.ckpt")
+    assert resumed[0] == whole[0]
+    assert torch.equal(resumed[1], whole[1])
+
+
+def test_what_is_done_through_lightnings_wrapper_reaches_the_optimiser(make_trainer):
+    def change(trainer, module):
+        if trainer.current_epoch == 1:
+            wrapper = module.optimizers()
+            wrapper.load_state_dict(copy.deepcopy(wrapper.state_dict()))
+            wrapper.add_param_group({"params": list(module.backbone.parameters())})
+            wrapper.total_steps = 20
+
+    trainer = make_trainer(max_epochs=2, callbacks=callbacks.LambdaCallback(on_train_epoch_start=change))
+    optimizer = fitted(trainer, module := Module(lambda module: use_lhopt(module, module.head)))
+    assert (optimizer.steps, optimizer.total_steps, module.optimizers().steps) == (12, 20, 12)
+    assert not torch.equal(module.backbone[0].weight, Module().backbone[0].weight)
 
 
 def test_a_validation_loss_that_is_not_there_is_named(make_trainer):
-    with pytest.warns(UserWarning, match=r"among the metrics \['error'\]. Name it with monitor="):
-        make_trainer(max_epochs=2).fit(Module(metric="error"))
     with pytest.raises(ValueError, match=r"'typo' among the metrics \['val_loss'\]"):
         make_trainer().fit(Module(lambda module: use_lhopt(module, monitor="typo")))
     with pytest.raises(ValueError, match="two validation losses"):

@@ -1,8 +1,10 @@
+import copy
 import math
 import warnings
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lhopt_env import LHOpt
@@ -119,10 +121,12 @@ def test_a_run_resumes_with_more_or_fewer_epochs_and_can_be_trained_again(proble
 
 @pytest.fixture
 def validated(problem, make_trainer):
-    def make(names=None):
+    def make(names=None, **arguments):
         rows = [{"x": row} for row in problem.rows(2)]
         held_out = {name: rows[index:] for index, name in enumerate(names)} if names else rows
-        trainer = make_trainer(problem.rows(4), held_out=held_out, eval_strategy="epoch", eval_on_start=True)
+        trainer = make_trainer(
+            problem.rows(4), held_out=held_out, eval_strategy="epoch", eval_on_start=True, **arguments
+        )
         # The model has no labels, from which Trainer would tell that it returns a loss.
         trainer.can_return_loss = True
         return trainer
@@ -131,7 +135,8 @@ def validated(problem, make_trainer):
 
 
 @pytest.mark.parametrize(
-    ("names", "keywords", "metric"), [(None, {}, "eval_loss"), ("ab", {"monitor": "b_loss"}, "eval_b_loss")]
+    ("names", "keywords", "metric"),
+    [(None, {"monitor": "eval_loss"}, "eval_loss"), ("ab", {"monitor": "b_loss"}, "eval_b_loss")],
 )
 def test_validation_during_training_is_reported(validated, reports, names, keywords, metric):
     use_lhopt(trainer := validated(names), **keywords)
@@ -140,6 +145,67 @@ def test_validation_during_training_is_reported(validated, reports, names, keywo
     trainer.evaluate()
     assert [step for step, _ in logged] == [0, 4, 8, 12]
     assert reports == logged[1:]
+
+
+@pytest.mark.parametrize(
+    ("monitor", "own_choice", "last"), [(None, False, 12), ("error", False, 4), ("error", True, 8)]
+)
+def test_checkpoints_hold_what_was_scored_and_only_a_named_loss_chooses_the_end(
+    problem, validated, tmp_path, monitor, own_choice, last
+):
+    class Scores(transformers.TrainerCallback):
+        def on_evaluate(self, args, state, control, metrics, model, **others):
+            scored[state.global_step] = copy.deepcopy(model.state_dict())
+            metrics |= {"eval_error": state.global_step, "eval_accuracy": float(state.global_step == 8)}
+
+    choice = {"load_best_model_at_end": True, "metric_for_best_model": "accuracy"} if own_choice else {}
+    trainer, scored = validated(save_strategy="epoch", **choice), {}
+    trainer.add_callback(Scores)
+    use_lhopt(trainer, monitor=monitor)
+    trainer.train()
+    for step in (4, 8, 12):
+        saved = load_file(tmp_path / f"checkpoint-{step}" / "model.safetensors")
+        torch.testing.assert_close(saved, scored[step], rtol=0, atol=0)
+    torch.testing.assert_close(trainer.model.state_dict(), scored[last], rtol=0, atol=0)
+
+
+def test_arguments_that_the_user_has_set_count_as_in_a_plain_loop(problem, policy, make_trainer):
+    arguments = {"learning_rate": 0.003, "adam_beta1": 0.8, "adam_epsilon": 1e-6, "max_grad_norm": 0.1}
+    trainer = make_trainer(problem.rows(4), warmup_steps=2, **arguments)
+    with pytest.warns(UserWarning, match="ignores Trainer's warmup_steps"):
+        use_lhopt(trainer, rule="adamw")
+    trainer.train()
+    expected = problem.plain(problem.rows(4), 3, clip=0.1, rule="adamw", lr=0.003, momentum=0.8, eps=1e-6)[0]
+    torch.testing.assert_close(problem.weights(trainer.model), problem.weights(expected))
+
+
+def test_the_weight_decay_is_for_what_trainer_would_decay(problem, make_trainer):
+    def shrunk(helper):
+        trainer = make_trainer(problem.rows(2), weight_decay=10.0, learning_rate=1e-3)
+        model, given = trainer.model, trainer.args
+        model.idle = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.LayerNorm(2))
+        model.register_forward_hook(lambda *found: {"loss": found[2]["loss"] + 0 * model.idle(torch.ones(2)).sum()})
+        before = copy.deepcopy(model.idle.state_dict())
+        if helper:
+            use_lhopt(trainer)
+        trainer.train()
+        assert given.max_grad_norm == 1
+        return [name for name, now in model.idle.state_dict().items() if not torch.equal(now, before[name])]
+
+    assert shrunk(helper=True) == shrunk(helper=False) == ["0.weight"]
+
+
+def test_our_logs_come_with_the_keywords_of_trainers_own(problem, make_trainer):
+    class Keywords(transformers.TrainerCallback):
+        def on_log(self, args, state, control, **given):
+            seen.add(("lhopt/lr" in given["logs"], frozenset(given)))
+
+    trainer, seen = make_trainer(problem.rows(4)), set()
+    trainer.add_callback(Keywords)
+    use_lhopt(trainer)
+    trainer.train()
+    assert len(seen) == 2
+    assert len({keywords for _, keywords in seen}) == 1
 
 
 def test_a_validation_loss_that_is_not_there_is_named(validated):

@@ -343,6 +343,51 @@ def check_a_state_saved_under_no_sync_warns_until_a_synchronised_step():
     assert first == second
 
 
+def check_each_ranks_own_state_from_under_no_sync_resumes_exactly():
+    model, other = build("ddp"), build("ddp")
+    optimizer, second = (LHOpt(m, 200, policy=None, accumulation=6, decisions=1) for m in (model, other))
+    train(model, optimizer, "ddp", range(3), no_sync=range(3))
+    second.load_state_dict(optimizer.state_dict())
+    assert torch.equal(train(other, second, "ddp", range(3, 8)), train(model, optimizer, "ddp", range(3, 8)))
+
+
+def check_a_sharded_run_resumes_after_freezing_and_with_a_torch_rule():
+    for name, rule in (("shampoo", "shampoo"), ("torch", torch.optim.RMSprop)):
+        model, other = build("fsdp"), build("fsdp")
+        optimizer, second = (LHOpt(m, STEPS, policy=None, rule=rule) for m in (model, other))
+        train(model, optimizer, "fsdp", range(3))
+        for each in (model, other):
+            each.out.requires_grad_(False)
+        dcp.save(dict(zip("mo", get_state_dict(model, optimizer), strict=True)), checkpoint_id=FOLDER / name)
+        state = dict(zip("mo", get_state_dict(other, second), strict=True))
+        dcp.load(state, checkpoint_id=FOLDER / name)
+        set_state_dict(other, second, model_state_dict=state["m"], optim_state_dict=state["o"])
+        for each in (model, other):
+            each.out.requires_grad_(True)
+        assert torch.equal(train(other, second, "fsdp", range(3, 6)), train(model, optimizer, "fsdp", range(3, 6)))
+
+
+def check_a_sharded_run_resumes_from_inside_the_average():
+    model, other = build("fsdp"), build("fsdp")
+    optimizer, second = (LHOpt(m, policy=None) for m in (model, other))
+    train(model, optimizer, "fsdp", range(9))
+    with optimizer.averaged():
+        kept, state = copy.deepcopy(get_state_dict(model, optimizer))
+    set_state_dict(other, second, model_state_dict=kept, optim_state_dict=state)
+    assert torch.equal(train(other, second, "fsdp", [9]), train(model, optimizer, "fsdp", [9]))
+
+
+def check_a_state_that_only_the_first_rank_has_read_resumes():
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    model, other = build("ddp"), build("ddp")
+    optimizer, second = (LHOpt(m, policy=None, rule=torch.optim.RMSprop) for m in (model, other))
+    train(model, optimizer, "ddp", range(3))
+    kept, state = copy.deepcopy(get_state_dict(model, optimizer)) if RANK == 0 else ({}, {})
+    set_model_state_dict(other, kept, options=options)
+    set_optimizer_state_dict(other, second, state, options=options)
+    assert torch.equal(train(other, second, "ddp", range(3, 6)), train(model, optimizer, "ddp", range(3, 6)))
+
+
 def resumed(before, after, stop, settings, dtype=torch.float64):
     """`alone` uses no process group for the checkpoint, so it stands for a run of one rank."""
     path = FOLDER / f"{before}-{after}-{stop}-{dtype}-{RANK if before == 'alone' else 0}"

@@ -137,7 +137,7 @@ def test_without_a_model_parameters_are_counted_and_debug_mode_is_refused():
     take_step(model, optimizer, "backward")
     assert optimizer.skips[0].modules == ("parameter 0", "parameter 1")
     with pytest.raises(ValueError, match="debug=True needs the model"):
-        LHOpt(model.parameters(), 10, policy=None, debug=True)
+        LHOpt([nn.Parameter(torch.ones(2))], 10, policy=None, debug=True)
 
 
 def test_the_environment_puts_the_diagnosis_into_info(make_task, play):

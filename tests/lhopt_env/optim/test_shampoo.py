@@ -5,7 +5,7 @@ from scipy.linalg import block_diag
 from torch import nn
 
 from lhopt_env import LHOpt
-from lhopt_env.optim.rules.shampoo import DAMPING, inverse_root
+from lhopt_env.optim.rules.shampoo import DAMPING, Side, inverse_root
 
 
 def exact_root(matrix):
@@ -49,3 +49,15 @@ def test_the_rule_follows_its_formulas(shape, edges, longest, steps):
         u = p @ (0.9 * m + 0.1 * g) @ q
         w = 0.99 * w - 0.1 * 0.2 * u / np.sqrt(np.mean(u**2))
     np.testing.assert_allclose(weight.detach(), w, atol=2e-3)
+
+
+@pytest.mark.parametrize("others", [1e-3, 1e-8])
+def test_the_roots_are_right_when_one_block_outweighs_the_others(others):
+    blocks, size = 24, 32
+    vectors = np.random.default_rng(0).normal(size=(blocks, size, 1))
+    grams = vectors @ vectors.swapaxes(1, 2) * np.array([1] + [others] * (blocks - 1))[:, None, None]
+    side, count = Side(blocks * size, blocks, size), torch.tensor([[1e4]])
+    found = side.root(torch.tensor(grams).float().view(1, -1, size), count).view(grams.shape).numpy()
+    for root, gram in zip(found, grams / grams.diagonal(0, 1, 2).mean(), strict=True):
+        expected = exact_root(gram + DAMPING * np.eye(size))
+        assert np.linalg.norm(root - expected) < 0.05 * np.linalg.norm(expected)
