@@ -19,8 +19,8 @@ def picture(points):
     return torch.sin(4 * points[:, :1] + torch.sin(3 * points[:, 1:]))
 
 
-def left_after_training(model, loss, steps):
-    first, optimizer = loss(2000).item(), LHOpt(model, steps)
+def left_after_training(model, loss, steps, **settings):
+    first, optimizer = loss(2000).item(), LHOpt(model, steps, **settings)
     for _ in range(steps):
         loss(128).backward()
         optimizer.step()
@@ -50,9 +50,13 @@ def test_a_grid_that_starts_near_zero_does_not_crush_its_decoder():
         def forward(self, points):
             return self.decoder(nn.functional.grid_sample(self.grid, points[None, None], align_corners=True)[0, :, 0].T)
 
-    torch.manual_seed(0)
-    model = Field()
-    assert left_after_training(model, on_points(model), 150) < 0.02
+    def left(**settings):
+        torch.manual_seed(0)
+        model = Field()
+        return left_after_training(model, on_points(model), 150, **settings)
+
+    # The run is chaotic, so rounding moves its loss by a tenth. Without the relief it ends 40 times higher.
+    assert left() < left(heuristics={"most_growth": None}) / 10
 
 
 def test_embeddings_that_start_near_zero_factorise_a_matrix():
@@ -75,6 +79,21 @@ def test_the_decay_of_a_large_matrix_follows_its_own_size():
     optimizer = LHOpt(groups, 10, policy=None, relative_decay=0.003, heuristics={"most_growth": 6})
     decays = [group["weight_decay"] for group in optimizer.param_groups]
     assert decays == pytest.approx([0.003 / 1e-4, 6 * 0.003 / 0.5])
+
+
+def test_the_decay_of_a_matrix_falls_as_it_grows():
+    model = nn.Sequential(nn.Linear(8, 8, bias=False), nn.Linear(8, 2, bias=False))
+    for layer in model:
+        nn.init.constant_(layer.weight, 0.01)
+    groups = [{"params": [layer.weight]} for layer in model]
+    optimizer = LHOpt(groups, 100, policy=None, lr=1e-8, relative_decay=0.003, heuristics={"most_growth": 6})
+    while len(optimizer.history) < 3:
+        model(torch.ones(8)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        nn.init.constant_(model[0].weight, 0.5)
+    decays = [group["weight_decay"] for group in optimizer.param_groups]
+    assert decays == pytest.approx([6 * 0.003 / 0.5, 0.003 / 0.01], rel=1e-4)
 
 
 def test_a_large_first_layer_does_not_hide_the_size_of_later_steps():
