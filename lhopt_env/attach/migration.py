@@ -100,7 +100,7 @@ def from_format_2(run: dict[str, Any]) -> dict[str, Any]:
     lists = {"best": old["best_buffers"], "statistics": old["statistics"]}
     # No precision is lost, and each is cast to its buffer's when it is used.
     tensors = {name: {key: torch.from_numpy(np.array(v)) for key, v in kept.items()} for name, kept in lists.items()}
-    added = {"updater": {"reached": zeros, "to_check": zeros}, "average": {"restarted": zeros}}
+    added = {"updater": {"reached": zeros}, "average": {"restarted": zeros}}
     states = {name: core[name] | entries for name, entries in added.items()}
     return run | {
         "core": core | states | {"outliers": OutlierState(1).save()},

@@ -59,7 +59,8 @@ def _descend(weight: Tensor, direction: Tensor, rate: Tensor, shrink: Tensor) ->
 
 def _descend_masked(weight: Tensor, direction: Tensor, momentum: Tensor, *numbers: Tensor) -> None:
     rate, shrink, idle_shrink = numbers
-    weight.mul_(torch.where(momentum != 0, shrink, idle_shrink)).sub_(torch.where(momentum != 0, rate * direction, 0))
+    moved = torch.addcmul(weight * shrink, direction, rate, value=-1)
+    weight.copy_(torch.where(momentum != 0, moved, weight * idle_shrink))
 
 
 def _keep(kept: Tensor, direction: Tensor, mix: Tensor) -> None:

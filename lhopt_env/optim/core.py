@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lhopt_env.devices import without_autocast
+from lhopt_env.devices import read, without_autocast
 from lhopt_env.observers.ranks import Ranks
 from lhopt_env.observers.shards import Shards
 from lhopt_env.observers.state import State
@@ -122,11 +122,10 @@ class InnerOptimizer:
         """`gradient_norms`, over all ranks where the parameters are sharded."""
         if self._shards is not None:
             return sharded_norms(gradients, self._shards, also)
-        # This shares the transfer, so that it costs no wait of its own.
-        reached = self.updater.reached_now()
-        norms, found = gradient_norms(gradients, self.members, self.updater.kernels, [*also, *reached.values()])
-        for index, now in zip(reached, found[len(also) :], strict=True):
-            self.updater.state.reached[:, index] = now
+        if not (unread := self.updater.unread):
+            return gradient_norms(gradients, self.members, self.updater.kernels, also)
+        norms, found = gradient_norms(gradients, self.members, self.updater.kernels, [*also, *unread.values()])
+        self.updater.take_reached(found[len(also) :])
         return norms, found[: len(also)]
 
     def _check(
@@ -194,7 +193,7 @@ class InnerOptimizer:
     def decide(self, moves: np.ndarray, rows: np.ndarray) -> None:
         """Applies `[members, actions]` log-factors to `rows`, and opens their next window."""
         moves = moves * (rows & ~self.blind)[:, None]
-        self.updater.check_reached_next()
+        self.updater.check_reached()
         for heuristic in self.heuristics.values():
             heuristic.decide(Evidence(rows, self.statistics.sampler.state.sums, self.clock))
         for part in (self.clock, self.statistics, self.trends, self.clipper, self.invalid):
@@ -210,6 +209,7 @@ class InnerOptimizer:
     def states(self) -> dict[str, State]:
         """All state but the parameters' tensors, by the key that it is saved under."""
         statistics = self.statistics
+        self.updater.take_reached(read(list(self.updater.unread.values())))
         parts: dict[str, Any] = {
             "clock": self.clock,
             "invalid": self.invalid,

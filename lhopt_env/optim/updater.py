@@ -30,7 +30,6 @@ class UpdaterState(State):
     next_refresh: np.ndarray = entry("params")
     reached: np.ndarray = entry("params")
     """Whether every weight is known to have had a gradient."""
-    to_check: np.ndarray = entry("params")
 
 
 class Updater:
@@ -42,6 +41,8 @@ class Updater:
         self._root_size = trainable_size(params) ** 0.5
         self.state = UpdaterState(members, params=len(params))
         self.buckets: list[Bucket] = []
+        self.unread: dict[tuple[int, ...], Tensor] = {}
+        """What `check_reached` has found. It waits on the device for the next step's transfer."""
         self._columns: dict[tuple[torch.dtype, torch.device], Tensor] = {}
         self._layouts: list[Any] = []
         self._ranks: Ranks | None = None
@@ -182,17 +183,18 @@ class Updater:
         for bucket, numbers in decaying:
             bucket.decay(numbers)
 
-    def check_reached_next(self) -> None:
-        self.state.to_check[:] = 1 - self.state.reached
+    def check_reached(self) -> None:
+        """Looks for parameters that need no mask any more. Those of a sharded model would need all ranks to agree."""
+        known = self.state.reached.min(0)
+        buckets = [b for b in self.buckets if b.may_move_idle_weights and not known[b.indices].all() and b.is_in_use()]
+        if not any(param.shard for param in self._params):
+            self.unread = {tuple(bucket.indices): bucket.state["momentum"].all(1) for bucket in buckets}
 
-    def reached_now(self) -> dict[int, Tensor]:
-        """`[members]` for each parameter that is to be checked. Those of a sharded model stay masked."""
-        if not np.count_nonzero(self.state.to_check):
-            return {}
-        indices = np.flatnonzero(self.state.to_check.any(0)).tolist()
-        self.state.to_check[:] = 0
-        momenta = {i: self._params[i].state.get("momentum") for i in indices}
-        return {i: each.reshape(self._members, -1).all(1) for i, each in momenta.items() if each is not None}
+    def take_reached(self, found: Sequence[np.ndarray]) -> None:
+        """The values of `unread`."""
+        for indices, reached in zip(self.unread, found, strict=True):
+            self.state.reached[:, indices] = reached.reshape(-1, self._members).T
+        self.unread = {}
 
     def _take_stale(self, bucket: Bucket, stale: np.ndarray, steps: np.ndarray) -> np.ndarray | None:
         """The bucket's rows whose preconditioners are due."""

@@ -115,7 +115,7 @@ def test_a_population_cannot_leave_resetting_to_its_user(task):
 
 def test_version_one_is_the_environment_of_the_default_policy_that_came_with_it(task, play):
     policy = Policy.load(Path(__file__).parents[2] / "released/formats-2/shampoo.safetensors")
-    ours, theirs = gym.make("LHOpt-v1", task=task), policy.make_env(task=task)
+    ours, theirs = gym.make("LHOpt-v1", task=task), policy.make_env(task=task, clipping="outliers")
     assert ours.unwrapped.observation_names == theirs.unwrapped.observation_names
     assert np.array_equal(play(ours)[0], play(theirs)[0])
     families = set(gym.spec("LHOpt-v1").kwargs["task"])
