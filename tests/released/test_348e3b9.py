@@ -1,4 +1,4 @@
-"""States that the release 348e3b9 saved under its defaults. Run as a script under that release, this file wrote them."""
+"""States that the release 348e3b9 saved under its defaults. This file wrote them, as a script under that release."""
 
 import copy
 from pathlib import Path
