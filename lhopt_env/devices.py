@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from itertools import accumulate
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_has_autocast = cache(torch.amp.is_autocast_available)
 _NUMPY = {torch.float32: np.float32, torch.float64: np.float64, torch.int64: np.int64}
 
 
@@ -24,6 +26,8 @@ def usable(device: Any) -> str:
 def upload(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
     """`values` on the device, without waiting for the work that it has queued. On the CPU they are not copied."""
     tensor = values if isinstance(values, Tensor) else torch.from_numpy(values)
+    if tensor.device == device:
+        return tensor
     if device.type != "cuda" or not tensor.is_cpu or tensor.layout != torch.strided:
         return tensor.to(device)
     return tensor.contiguous().pin_memory().to(device, non_blocking=True)
@@ -58,14 +62,20 @@ def read(tensors: Sequence[Tensor]) -> list[np.ndarray]:
     # Those that are on the host stay out of a device's transfer. Among themselves they go the same way, as one read.
     sent = [tensor for tensor in tensors if not tensor.is_cpu] or (tensors if len(tensors) > 1 else [])
     if sent:
-        flat = (tensor.clone(memory_format=torch.contiguous_format).view(-1) for tensor in sent)
-        words = [each.view(torch.int32).to(sent[0].device) for each in flat]
-        whole, ends = torch.cat(words).cpu().numpy(), list(accumulate(each.shape[0] for each in words))
+        flat = (x if x.stride() == (1,) else x.clone(memory_format=torch.contiguous_format).view(-1) for x in sent)
+        words = [each.view(torch.int32) for each in flat]
+        whole, ends = joined(words).cpu().numpy(), list(accumulate(each.shape[0] for each in words))
         parts = (whole[start:end] for start, end in zip([0, *ends], ends, strict=False))
     return [
         next(parts).view(_NUMPY[tensor.dtype]) if sent is tensors or not tensor.is_cpu else tensor.numpy().ravel()
         for tensor in tensors
     ]
+
+
+def joined(tensors: Sequence[Tensor]) -> Tensor:
+    """`torch.cat`, on the first one's device."""
+    device = tensors[0].device
+    return torch.cat([tensor if tensor.device == device else tensor.to(device) for tensor in tensors])
 
 
 def _wide(tensor: Tensor) -> Tensor:
@@ -76,7 +86,7 @@ def _wide(tensor: Tensor) -> Tensor:
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
     """A user's `autocast` may cover `step` too."""
     kind = device.type
-    enabled = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    enabled = _has_autocast(kind) and torch.is_autocast_enabled(kind)
     return torch.autocast(kind, enabled=False) if enabled else nullcontext()
 
 

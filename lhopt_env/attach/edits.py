@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lhopt_env.devices import joined
+
 # Of each tensor.
 SAMPLED = 32
 # A mask or a clamp takes back at most the update. An edit is more than this many updates, and more than rounding.
@@ -31,7 +33,7 @@ class Edits:
             for weight, size, length in zip(weights, sizes, self._lengths, strict=True)
             if length
         ]
-        return _joined(self._views if self._after is None else [*self._views, self._after])
+        return joined(self._views if self._after is None else [*self._views, self._after])
 
     def edited(self, sample: np.ndarray) -> list[int]:
         """The indices of the weights. Some may have joined the end of the list since the last call."""
@@ -45,7 +47,7 @@ class Edits:
 
     def after_step(self) -> None:
         with torch.no_grad():
-            self._after, self._views = _joined(self._views), []
+            self._after, self._views = joined(self._views), []
 
     def between_steps(self, weights: Sequence[Tensor]) -> list[int]:
         """`edited` at any other time. It waits for the device."""
@@ -59,8 +61,3 @@ class Edits:
 
     def save(self) -> dict[str, Any]:
         return {} if self._after is None else {"before": torch.from_numpy(self._before.copy()), "after": self._after}
-
-
-def _joined(tensors: Sequence[Tensor]) -> Tensor:
-    device = tensors[0].device
-    return torch.cat([tensor if tensor.device == device else tensor.to(device) for tensor in tensors])

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -59,7 +58,7 @@ class Display:
         ranks = [(not param.trainable, _MAIN_ROLES.index(param.role), -param.size) for param in core.params]
         index_of = {parameter: index for index, parameter in enumerate(parameters)}
         indices = ([index_of[parameter] for parameter in group["params"]] for group in groups)
-        self._main = np.array([min(own, key=ranks.__getitem__, default=0) for own in indices])
+        self._main = [min(own, key=ranks.__getitem__, default=0) for own in indices]
         for group in groups:
             group.setdefault("own_weight_decay", group.get("weight_decay"))
             # `OneCycleLR` and `CyclicLR` insist on this key.
@@ -67,10 +66,9 @@ class Display:
         self.show(groups, core)
 
     def show(self, groups: Sequence[Group], core: InnerOptimizer) -> None:
-        rates = core.hyper.values["lr"][0, self._main] * core.clock.schedule(1)[0]
-        decays = core.hyper.values["weight-decay"][0, self._main]
-        for group, rate, decay in zip(groups, rates.tolist(), decays.tolist(), strict=False):
-            group["lr"], group["weight_decay"] = rate, decay
+        values, factor = core.hyper.values, core.clock.schedule(1).item()
+        for group, main in zip(groups, self._main, strict=False):
+            group["lr"], group["weight_decay"] = values["lr"].item(main) * factor, values["weight-decay"].item(main)
         self._shown = _options(groups)
 
     def overwritten(self, groups: Sequence[Group]) -> list[str]:

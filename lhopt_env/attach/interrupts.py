@@ -1,6 +1,7 @@
 """Holds Ctrl-C back until a step is whole, so that whatever is saved afterwards can be resumed."""
 
-import signal
+# The module `signal` wraps this one in conversions to enums, which would cost a small model 2% of its step.
+import _signal
 import threading
 from collections.abc import Callable
 from types import FrameType
@@ -14,10 +15,10 @@ class Uninterrupted:
         self._handlers: dict[int, Callable[..., Any]] = {}
         self._held: tuple[int, FrameType | None] | None = None
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                if callable(handler := signal.getsignal(number)):
+            for number in (_signal.SIGINT, _signal.SIGTERM):
+                if callable(handler := _signal.getsignal(number)):
                     self._handlers[number] = handler
-                    signal.signal(number, self._hold)
+                    _signal.signal(number, self._hold)
 
     def _hold(self, number: int, frame: FrameType | None) -> None:
         if self._held is None:
@@ -28,6 +29,6 @@ class Uninterrupted:
 
     def __exit__(self, *error: object) -> None:
         for number, handler in self._handlers.items():
-            signal.signal(number, handler)
+            _signal.signal(number, handler)
         if self._held is not None:
             self._handlers[self._held[0]](*self._held)

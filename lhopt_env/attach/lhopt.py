@@ -457,7 +457,7 @@ class LHOpt(torch.optim.Optimizer):
     @property
     def finished(self) -> bool:
         """Whether the budget is spent. With `update_cost` that is before `total_steps` calls of `step`."""
-        return bool(self._core.clock.finished[0])
+        return self._core.clock.first_finished
 
     @property
     def skipped_steps(self) -> int:

@@ -133,7 +133,8 @@ class Bucket:
             return
         rates, _, shrinks = numbers[:3].tolist()
         if len(weights) == 1:
-            weights[0].mul_(shrinks[0]).add_(direction.view(weights[0].shape), alpha=-rates[0])
+            # Unlike `mul_`, this makes no tensor of its number.
+            weights[0].add_(weights[0], alpha=shrinks[0] - 1).add_(direction.view(weights[0].shape), alpha=-rates[0])
             return
         if len(set(rates)) > 1:
             direction, rates = direction * k.lr, [1]

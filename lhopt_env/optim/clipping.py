@@ -1,5 +1,7 @@
 """The factor on each gradient on its way to the rule: by default only outliers are cut, or else it is clipped."""
 
+import math
+
 import numpy as np
 import torch
 
@@ -75,6 +77,11 @@ class Clipper:
         return gradients, factors * scale[:, None]
 
     def _cut_outliers(self, norms: np.ndarray, due: np.ndarray, limits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if len(norms) == 1 and (norm := norms.item()) > SMALLEST_NORM:
+            state, one = self.state, self.outliers.admit_one(norm)
+            state.log_norm[0] += NORM_MIX * (math.log(one) - state.log_norm.item())
+            state.correction[0] += NORM_MIX * (1 - state.correction.item())
+            return np.full(limits.shape, one / norm / (self.outliers.state.unit.item() or 1)), norms > one
         rows, norms = due & (norms > 0), np.maximum(norms, SMALLEST_NORM)
         admitted = self.outliers.admit(norms, rows)
         self._follow(admitted, rows)

@@ -89,7 +89,8 @@ class InnerOptimizer:
             gradients, norms, valid = self._check(gradients, active, norms)
             # The statistics set a gradient against the state from before it.
             self.trends.add_step(valid, norms, losses)
-            self._sample(gradients, norms, active, self._with_direction(valid, norms))
+            moving = self._with_direction(valid, norms)
+            self._sample(gradients, norms, active, moving)
             due, accumulating = self._due(active, valid)
             if accumulating and _some(valid):
                 accumulator.add(gradients, valid)
@@ -99,7 +100,8 @@ class InnerOptimizer:
                     sums, scale = accumulator.sums()
                     gradients = self.updater.admit(sums)
                     norms = scale * self.norms(gradients)[0]
-                if _some(moving := self._with_direction(due, norms)):
+                    moving = self._with_direction(due, norms)
+                if _some(moving):
                     self._update(gradients, scale, norms, moving)
                 if accumulating:
                     accumulator.clear(due)

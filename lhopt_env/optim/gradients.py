@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from itertools import compress
+from itertools import chain, compress
 
 import numpy as np
 import torch
@@ -32,7 +32,10 @@ def gradient_norms(
         return np.zeros(members), read(also)
     if members == 1:
         found = read([*also, *(torch.stack(torch._foreach_norm(each)) for each in by_device(present))])
-        others, norms = found[: len(also)], np.array([math.hypot(*np.concatenate(found[len(also) :]).tolist())])
+        others, norms = (
+            found[: len(also)],
+            np.array([math.hypot(*chain.from_iterable(map(np.ndarray.tolist, found[len(also) :])))]),
+        )
         if 1e-15 <= norms[0] < math.inf:
             return norms, others
     else:

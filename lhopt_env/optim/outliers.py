@@ -3,9 +3,12 @@
 Clipping would do the first, but it takes the weight from rare, large gradients, and so moves the optimum.
 """
 
+from typing import Any
+
 import numpy as np
 
 from lhopt_env.observers.state import State, entry
+from lhopt_env.optim.elementwise import ARRAYS, FLOATS, Elementwise
 
 # The typical norm is the median of this many. A longer memory takes longer bursts for outliers, and follows later.
 RECENT = 9
@@ -52,25 +55,44 @@ class Outliers:
 
     def admit(self, norms: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """Takes the positive `[members]` norms of `rows`. Returns them, with the typical norm for an outlier's."""
-        state, admitted = self.state, norms.copy()
-        own = slice(None) if np.count_nonzero(rows) == len(rows) else rows
-        norms, count, leaving = norms[own], state.count[own] + 1, state.recent[own, 0]
-        recent = np.concatenate([state.recent[own, 1:], norms[:, None]], axis=1)
+        state = self.state
+        numbers = (state.count, state.peak, state.highest, state.unit, state.mean_square)
+        leaving, admitted = state.recent[:, 0].copy(), norms.copy()
+        state.recent[rows] = np.column_stack([state.recent[:, 1:], norms])[rows]
+        ordered = np.sort(state.recent)
         # The lower median, so that the second gradient already overrules a huge first one.
-        middle = -1 - np.minimum(count, RECENT).astype(int) // 2
-        ordered = np.sort(recent)
-        typical = ordered[np.arange(len(recent)), middle]
-        highest = np.maximum(state.highest[own], typical * (count > 1))
-        peak = np.maximum(state.peak[own] * (1 - 1 / count) ** 2, leaving * (leaving < CORRUPT * highest))
-        norms = np.where(norms > OUTLIER * np.maximum(peak, typical), typical, norms)
+        middle = -1 - np.minimum(state.count + 1, RECENT).astype(int) // 2
+        given = (norms, leaving, ordered[np.arange(len(rows)), middle], ordered[:, -2], *numbers)
+        for array, values in zip((admitted, *numbers), self._next(ARRAYS, *(x[rows] for x in given)), strict=True):
+            array[rows] = values
+        return admitted
+
+    def admit_one(self, norm: float) -> float:
+        """`admit` for a single member."""
+        state = self.state
+        numbers = (state.count, state.peak, state.highest, state.unit, state.mean_square)
+        leaving, *recent = *state.recent[0].tolist(), norm
+        state.recent[0], ordered, before = recent, sorted(recent), [array.item() for array in numbers]
+        typical = ordered[-1 - min(int(before[0]) + 1, RECENT) // 2]
+        norm, *after = self._next(FLOATS, norm, leaving, typical, ordered[-2], *before)
+        for array, value in zip(numbers, after, strict=True):
+            array[0] = value
+        return norm
+
+    def _next(
+        self, on: Elementwise, norm: Any, leaving: Any, typical: Any, high: Any, *numbers: Any
+    ) -> tuple[Any, ...]:
+        """The admitted norm and the state's new `numbers`. `high` is the second highest of the recent norms."""
+        count, peak, highest, unit, mean_square = numbers
+        count = count + 1
+        highest = on.maximum(highest, typical * (count > 1))
+        peak = on.maximum(peak * (1 - 1 / count) ** 2, leaving * (leaving < CORRUPT * highest))
+        norm = on.where(norm > OUTLIER * on.maximum(peak, typical), typical, norm)
         if self._rescales:
             # The unit only falls, so a steady run soon has a constant one. It starts anew once outliers are typical.
-            unit = np.where(typical > OUTLIER * peak, typical, np.minimum(state.unit[own], ordered[:, -2]))
-            state.unit[own] = unit = np.maximum(unit, norms / LARGEST_NORM)
-            seen = norms / unit
+            unit = on.maximum(on.where(typical > OUTLIER * peak, typical, on.minimum(unit, high)), norm / LARGEST_NORM)
+            seen = norm / unit
         else:
-            seen = norms = np.minimum(norms, LARGEST_NORM)
-        state.mean_square[own] += np.maximum(1 / count, SQUARE_MIX) * (seen * seen - state.mean_square[own])
-        state.count[own], state.recent[own], state.peak[own], state.highest[own] = count, recent, peak, highest
-        admitted[own] = norms
-        return admitted
+            seen = norm = on.minimum(norm, LARGEST_NORM)
+        mean_square = mean_square + on.maximum(1 / count, SQUARE_MIX) * (seen * seen - mean_square)
+        return norm, count, peak, highest, unit, mean_square

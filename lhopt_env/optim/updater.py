@@ -98,6 +98,7 @@ class Updater:
         # A parameter whose state was cleared begins again.
         for array in vars(self.state).values():
             array[:, [not {"momentum", "direction"} & set(param.state) for param in params]] = 0
+        self._masks_are_for = b""
         groups = group(params, self.rules, chosen, members)
         self._order = np.array([index for indices in groups for index in indices], dtype=int)
         self.buckets, self._columns, self._spans, first = [], {}, [], 0
@@ -132,7 +133,10 @@ class Updater:
         )
         table = self._by_row(np.array(k))
         for columns in self._columns.values():
-            columns.copy_(upload_as(table[..., None], columns))
+            if columns.is_cpu:
+                columns.numpy()[..., 0] = table
+            else:
+                columns.copy_(upload_as(table[..., None], columns))
         return table
 
     def _by_row(self, values: np.ndarray) -> np.ndarray:
@@ -157,7 +161,11 @@ class Updater:
         table = self.set_coefficients(values, clipper, rates * moving, moving, scale)
         counts = self._by_row(state.count * moving).tolist()
         stale = moving & (steps[:, None] >= state.next_refresh)
-        any_stale, reached = np.count_nonzero(stale), self._by_row(state.reached).tolist()
+        any_stale = np.count_nonzero(stale)
+        if (reached := state.reached.tobytes()) != self._masks_are_for:
+            self._masks_are_for = reached
+            for bucket in self.buckets:
+                bucket.masked = bucket.may_move_idle_weights and not state.reached[:, bucket.indices].all()
         fused: dict[Any, list[Any]] = {}
         shared, decaying = {}, []
         for bucket, span in zip(self.buckets, self._spans, strict=True):
@@ -166,7 +174,6 @@ class Updater:
             if not any(context.counts):
                 continue
             context.stale = self._take_stale(bucket, stale, steps) if any_stale else None
-            bucket.masked = bucket.may_move_idle_weights and not all(reached[span])
             if self._division is not None and bucket in self._division.buckets:
                 shared[bucket] = table[:, span]
             elif bucket.params[0].sparse:

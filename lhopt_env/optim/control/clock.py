@@ -1,10 +1,12 @@
 """Where a run stands, when its decisions fall, and the base schedule. All positions are in units of the budget."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from lhopt_env.observers.state import State, entry
+from lhopt_env.optim.elementwise import ARRAYS, FLOATS, Elementwise
 from lhopt_env.optim.settings import OptimSettings
 
 DECISIONS = 32
@@ -164,6 +166,11 @@ class Clock:
         return self.position >= self._end
 
     @property
+    def first_finished(self) -> bool:
+        """`finished` of the first member, in a tenth of the time."""
+        return self.position.item(0) >= self._end
+
+    @property
     def cooled(self) -> np.ndarray:
         """Whether the run has ended after a cool-down so long that its last weights are as good as an average."""
         return self.finished & (self._fall >= FULL_COOLDOWN * self._known_end) & (self._settings.shape != "constant")
@@ -190,10 +197,15 @@ class Clock:
 
     def schedule(self, ahead: int = 0) -> np.ndarray:
         """The base schedule's factor on the rate: a trapezoid, in which the first step has position 1."""
-        position = self.position + ahead
         if self._settings.shape == "constant":
-            return np.ones_like(position)
+            return np.ones_like(self.position)
+        if len(position := self.position) == 1:
+            return np.array(
+                [self._trapezoid(FLOATS, position.item() + ahead, self._rise_from.item(), self._fall.item())]
+            )
+        return self._trapezoid(ARRAYS, position + ahead, self._rise_from, self._fall)
+
+    def _trapezoid(self, on: Elementwise, position: Any, rise_from: Any, fall: Any) -> Any:
         left = self._known_end + 1 - position
-        factor = np.minimum(np.minimum((position - self._rise_from) / self._rise, np.maximum(left, 1) / self._fall), 1)
-        factor[left <= 0] = RATE_PAST_BUDGET
-        return factor
+        factor = on.minimum(on.minimum((position - rise_from) / self._rise, on.maximum(left, 1) / fall), 1.0)
+        return on.where(left <= 0, RATE_PAST_BUDGET, factor)

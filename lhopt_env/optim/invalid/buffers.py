@@ -62,13 +62,13 @@ class BufferKeeper(HookOwner):
             self.hook(module.register_load_state_dict_post_hook, self._loaded)
 
     def _find(self) -> None:
-        self._modules = list(self._model.modules()) if self._model is not None else []
+        self._registers = [module._buffers for module in self._model.modules()] if self._model is not None else []
         self._count = self._count_buffers()
         places = buffer_places(self._model).values()
         self._places = [place for place in places if is_persistent(*place) and place not in self._constant]
 
     def _count_buffers(self) -> int:
-        return sum([len(module._buffers) for module in self._modules])
+        return sum(map(len, self._registers))
 
     def _loaded(self, loaded: nn.Module, keys: Any) -> None:
         for place, buffer in self._present().items():

@@ -46,11 +46,12 @@ def _late_step(device: torch.device) -> Tensor:
 def fused_update(tensors: Sequence[tuple[Tensor, Tensor, Tensor, Tensor]], k: Coefficients) -> None:
     """Updates contiguous weights from their gradients, momenta and variances, in a single pass over memory."""
     weights, gradients, momenta, variances = zip(*tensors, strict=True)
-    device = weights[0].device
+    # A Python number would be made into a tensor again for each gradient.
+    device, scale = weights[0].device, torch.scalar_tensor(k.scale, dtype=weights[0].dtype, device="cpu")
     torch._fused_adamw_(
         weights,
         # The kernel's own scaling would overwrite the user's gradients.
-        gradients if k.scale == 1 else torch._foreach_mul(gradients, k.scale),
+        gradients if k.scale == 1 else torch._foreach_mul(gradients, scale),
         momenta,
         variances,
         [],

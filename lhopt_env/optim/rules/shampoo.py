@@ -238,7 +238,7 @@ class Shampoo(Rule):
         norm, (zero, least) = torch.linalg.vector_norm(u, dim=1, keepdim=True), _scalars(u.dtype, u.device)
         each = norm if self.matrices == 1 else norm.view(-1, self.matrices)
         if self.fade_below:
-            usual = state["usual_norm"].view_as(each)
+            usual = state["usual_norm"].squeeze(2)
             least = torch.add(least, usual.addcmul_(each - usual, mix, value=USUAL_MIX), alpha=self.fade_below)
         torch.maximum(each, least, out=each)
         return torch.addcdiv(zero, u, norm, value=UPDATE_RMS * u.shape[1] ** 0.5, out=u)

@@ -1,10 +1,12 @@
 """Gradients that vanish, jump or change their scale."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from lhopt_env import LHOpt
+from lhopt_env.optim.outliers import Outliers
 
 SETTINGS = {"policy": None, "clipping": "normalise", "lr": 0.02, "weight_decay": 0.0, "shape": "constant"}
 
@@ -37,3 +39,19 @@ def test_a_table_past_the_largest_vocabulary_takes_adamw():
     model(torch.arange(3)).sum().backward()
     optimizer.step()
     assert ["variance" in optimizer.state[layer.weight] for layer in model] == [True, False]
+
+
+@pytest.mark.parametrize("rescales", [False, True])
+def test_a_single_run_and_a_stack_admit_the_same_norms(rescales):
+    rng, stack, ones = np.random.default_rng(0), Outliers(3, rescales), [Outliers(1, rescales) for _ in range(3)]
+    for step in range(200):
+        norms, rows = np.exp(rng.standard_t(2, 3).clip(-30, 30) + 12 * (step // 50 % 2)), rng.random(3) < 0.8
+        expected = [one.admit_one(norm) if row else norm for one, norm, row in zip(ones, norms, rows, strict=True)]
+        assert stack.admit(norms, rows).tolist() == expected
+        assert stack.unit.tolist() == [one.unit.item() for one in ones]
+
+
+def test_a_size_is_cut_once_unless_it_is_corrupt():
+    outliers, usual = Outliers(1, rescales=False), [1.0] * 100
+    norms = [*usual, 50.0, *usual, 50.0, *usual, 1e6, *usual, 1e6]
+    assert [admitted for norm in norms if (admitted := outliers.admit_one(norm)) and norm > 1] == [1, 50, 1, 1]
