@@ -71,7 +71,8 @@ class Outliers:
         """`admit` for a single member."""
         state = self.state
         numbers = (state.count, state.peak, state.highest, state.unit, state.mean_square)
-        leaving, *recent = *state.recent[0].tolist(), norm
+        leaving, *recent = state.recent[0].tolist()
+        recent.append(norm)
         state.recent[0], ordered, before = recent, sorted(recent), [array.item() for array in numbers]
         typical = ordered[-1 - min(int(before[0]) + 1, RECENT) // 2]
         norm, *after = self._next(FLOATS, norm, leaving, typical, ordered[-2], *before)
