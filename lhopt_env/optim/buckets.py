@@ -63,6 +63,22 @@ def _descend_masked(weight: Tensor, direction: Tensor, momentum: Tensor, *number
     weight.copy_(torch.where(momentum != 0, moved, weight * idle_shrink))
 
 
+def _masks(params: Sequence[Param]) -> tuple[Tensor, ...]:
+    masks = torch._foreach_sign([param.state["momentum"] for param in params])
+    torch._foreach_abs_(masks)
+    return masks
+
+
+def decay_masked(params: Sequence[Param], numbers: np.ndarray, masks: tuple[Tensor, ...] = ()) -> None:
+    """Of one member. It spares idle weights unless the user set the decay, which holds for all `params` or none."""
+    (rates, decays, shrinks), weights = numbers[:3].tolist(), [param.weight for param in params]
+    if params[0].weight_decay is not None:
+        torch._foreach_mul_(weights, shrinks)
+    else:
+        factors = [-rate * decay for rate, decay in zip(rates, decays, strict=True)]
+        torch._foreach_addcmul_(weights, weights, masks or _masks(params), factors)
+
+
 def _keep(kept: Tensor, direction: Tensor, mix: Tensor) -> None:
     kept.copy_(torch.where(mix > 0, direction, kept))
 
@@ -148,22 +164,9 @@ class Bucket:
             tensors = (weights[0], direction, self.state["momentum"], k.lr, k.shrink, idle_shrink)
             self.context.kernels.along_rows(_descend_masked, *tensors)
             return
-        masks = self._masks()
-        self.decay(numbers, masks)
+        masks = _masks(self.params)
+        decay_masked(self.params, numbers, masks)
         torch._foreach_addcmul_(weights, self._unstack(direction), masks, (-numbers[0]).tolist())
-
-    def decay(self, numbers: np.ndarray, masks: tuple[Tensor, ...] = ()) -> None:
-        """Of one member, sparing idle weights. A caller may have their `masks` already."""
-        (rates, decays, shrinks), weights = numbers[:3].tolist(), [param.weight for param in self.params]
-        if self._own_decay:
-            torch._foreach_mul_(weights, shrinks)
-            return
-        factors = [-rate * decay for rate, decay in zip(rates, decays, strict=True)]
-        torch._foreach_addcmul_(weights, weights, masks or self._masks(), factors)
-
-    def _masks(self) -> tuple[Tensor, ...]:
-        momentum = self.state["momentum"]
-        return self._unstack(torch.ne(momentum, 0, out=torch.empty_like(momentum)))
 
     def _unstack(self, stacked: Tensor) -> tuple[Tensor, ...]:
         shape = self.params[0].weight.shape

@@ -10,7 +10,7 @@ from torch import Tensor
 from lhopt_env.devices import upload_as
 from lhopt_env.observers.ranks import Ranks
 from lhopt_env.observers.state import State, entry
-from lhopt_env.optim.buckets import Bucket, group
+from lhopt_env.optim.buckets import Bucket, decay_masked, group
 from lhopt_env.optim.clipping import Clipper
 from lhopt_env.optim.distributed.division import Division, divide
 from lhopt_env.optim.params import Gradients, Param, trainable_size
@@ -167,7 +167,7 @@ class Updater:
             for bucket in self.buckets:
                 bucket.masked = bucket.may_move_idle_weights and not state.reached[:, bucket.indices].all()
         fused: dict[Any, list[Any]] = {}
-        shared, decaying = {}, []
+        shared, decaying = {}, list[tuple[Param, int]]()
         for bucket, span in zip(self.buckets, self._spans, strict=True):
             own, context = bucket.own(gradients), bucket.context
             context.counts = counts[span]
@@ -180,15 +180,17 @@ class Updater:
                 bucket.update_rows(own[0])  # type: ignore[arg-type]
             elif self._members == 1 and _can_fuse(bucket):
                 _fuse(bucket, own, table[:, span], fused)
-                decaying += [(bucket, table[:, span])] * bucket.masked
+                if bucket.masked:
+                    decaying += zip(bucket.params, range(span.start, span.stop), strict=True)
             else:
                 bucket.apply(bucket.direction(own), table[:, span])
         for bucket, direction in self._division.directions(gradients) if self._division else ():
             bucket.apply(direction, shared[bucket])
         for (numbers, _), tensors in fused.items():
             fused_update(tensors, Coefficients(*numbers))
-        for bucket, numbers in decaying:
-            bucket.decay(numbers)
+        if decaying:
+            params, rows = zip(*decaying, strict=True)
+            decay_masked(params, table.take(rows, 1))
 
     def check_reached(self) -> None:
         """Looks for parameters that need no mask any more. Those of a sharded model would need all ranks to agree."""
