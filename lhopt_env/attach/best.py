@@ -76,7 +76,10 @@ class BestWeights:
         with self._weights.at_rest():
             self._complete(entries := self._weights.entries())
             whole = {path: entry for path, entry in entries.items() if not is_sharded(entry.parameter)}
-            return {path: self._others[path] for path in differing(whole, self._others)}
+            changed = differing(whole, self._others)
+        # By the time that a resumed run can read the model, a forward pass has moved its buffers.
+        buffers = [path for path, entry in entries.items() if entry.buffer and entry.persistent]
+        return {path: self._others[path] for path in (*changed, *buffers)}
 
 
 _KEEPERS: weakref.WeakSet[BestWeights] = weakref.WeakSet()

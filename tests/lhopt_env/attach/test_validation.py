@@ -198,6 +198,17 @@ def test_all_that_was_scored_comes_back(resumed):
     assert torch.equal(everything(model), best)
 
 
+def test_a_state_saved_at_the_best_step_keeps_its_buffers():
+    model = network()
+    optimizer = LHOpt(model, 6)
+    best = train(model, optimizer, 3)
+    optimizer.report(1.0)
+    (resumed := LHOpt(model, 6)).load_state_dict(optimizer.state_dict())
+    train(model, resumed, 3)
+    resumed.report(2.0)
+    assert torch.equal(everything(model), best)
+
+
 def test_two_parts_of_a_model_each_end_on_their_own_best():
     model, seen = nn.ModuleList([network(), network()]), []
     optimizers = [LHOpt(part.parameters(), 3) for part in model]
