@@ -1,14 +1,21 @@
 """The weights that gave the lowest validation loss."""
 
+import copy
+import re
 import weakref
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lhopt_env.attach.weights import Entry, ModelWeights, differing, put
 from lhopt_env.observers.shards import is_sharded
+from lhopt_env.optim.params import plain_path
+
+# As `torch.nn.utils.prune` and `torch.ao.pruning` name theirs.
+_PRUNING_MASK = re.compile(r"(weight|bias)\w*_mask$|parametrizations\..*\.mask$")
 
 
 class BestWeights:
@@ -17,8 +24,10 @@ class BestWeights:
     A loop can change those too, as it does an EMA teacher or a codebook.
     """
 
-    def __init__(self, weights: ModelWeights, loaded: Mapping[str, Tensor] | None = None) -> None:
-        self._weights, self._others = weights, dict(loaded or {})
+    def __init__(self, weights: ModelWeights, loaded: Any = (), extra_states: Any = ()) -> None:
+        self._weights, self._others = weights, dict[str, Tensor](loaded)
+        self.extra_states = dict[str, Any](extra_states)
+        """What modules give from `get_extra_state`."""
         self._paths: set[str] | None = None
         """Of what belonged to the model. They are not known until the model of a loaded state can be read."""
 
@@ -27,9 +36,22 @@ class BestWeights:
         self.forget()
         with self._weights.at_rest():
             self._complete(self._weights.entries())
+            self.extra_states = self._get_extra_states()
+
+    def _with_extra_state(self) -> dict[str, nn.Module]:
+        modules = self._weights.model.named_modules() if self._weights.model is not None else ()
+        return {plain_path(p): m for p, m in modules if type(m).set_extra_state is not nn.Module.set_extra_state}
+
+    def _get_extra_states(self) -> dict[str, Any]:
+        return {path: copy.deepcopy(module.get_extra_state()) for path, module in self._with_extra_state().items()}
+
+    def _set_extra_states(self, states: Mapping[str, Any]) -> None:
+        for path, module in self._with_extra_state().items():
+            if path in states:
+                module.set_extra_state(copy.deepcopy(states[path]))
 
     def forget(self) -> None:
-        self._others, self._paths = {}, None
+        self._others, self.extra_states, self._paths = {}, {}, None
         for param in self._weights.params:
             param.state.pop("best", None)
 
@@ -45,12 +67,13 @@ class BestWeights:
                 self._others[path] = values.to("cpu", copy=True)
 
     def fit(self) -> bool:
-        """Whether the model still has the same parts. What a loaded state left out is taken from the model."""
+        """Whether the model still has the same parts and pruning masks. It gives what a loaded state left out."""
         with self._weights.at_rest():
             entries = self._weights.entries()
             if self._paths is None:
                 self._complete(entries)
-        return self._paths == _persistent(entries)
+        masks = {path: entry for path, entry in entries.items() if entry.buffer and _PRUNING_MASK.search(path)}
+        return self._paths == _persistent(entries) and not differing(masks, self._others)
 
     def _values(self, entries: Mapping[str, Entry]) -> dict[str, Tensor]:
         states = {path: entry.param.state for path, entry in entries.items() if entry.param is not None}
@@ -62,12 +85,19 @@ class BestWeights:
     def restore(self) -> None:
         with self._weights.at_rest():
             put(entries := self._weights.entries(), self._values(entries))
+            self._set_extra_states(self.extra_states)
 
-    def tried(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def tried(self) -> Iterator[None]:
         """Inside, the model holds them."""
         with self._weights.at_rest():
-            values = self._values(self._weights.entries())
-        return self._weights.trying(values)
+            values, extra_states = self._values(self._weights.entries()), self._get_extra_states()
+        try:
+            with self._weights.trying(values):
+                self._set_extra_states(self.extra_states)
+                yield
+        finally:
+            self._set_extra_states(extra_states)
 
     def save(self) -> dict[str, Tensor]:
         """Leaves out what the model still holds, such as a frozen base. One rank cannot speak for others' shards."""

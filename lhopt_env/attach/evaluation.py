@@ -15,11 +15,12 @@ from torch import Tensor, nn
 from lhopt_env.attach.best import BestWeights
 from lhopt_env.attach.displaced import Displaced, save_displaced
 from lhopt_env.attach.edits import Edits
-from lhopt_env.attach.losses import Losses
+from lhopt_env.attach.losses import NONE, ON_FRESH_DATA, USUAL, Doubt, Losses
 from lhopt_env.attach.validation import Validator
 from lhopt_env.attach.weights import ModelWeights
 from lhopt_env.observers.ranks import Ranks
 from lhopt_env.optim.core import InnerOptimizer
+from lhopt_env.optim.heuristics.choice import repeats_of
 from lhopt_env.optim.invalid.buffers import BufferKeeper
 
 logger = logging.getLogger("lhopt_env")
@@ -90,14 +91,15 @@ class Evaluation:
         return self._core.average.kept and not self._core.clock.cooled[0]
 
     @contextmanager
-    def averaged(self) -> Iterator[None]:
+    def averaged(self, in_step: bool = False) -> Iterator[None]:
+        """`in_step`, the loop has yet to mask or clamp the latest update, which is therefore left out."""
         if self.inside:
             yield
             return
         self._follow_edits()
         self.inside = True
         try:
-            with self._weights.holding(self._core.average if self._has_average else None):
+            with self._weights.holding(self._core.average if self._has_average else None, not in_step):
                 yield
         finally:
             self.inside = False
@@ -128,7 +130,7 @@ class Evaluation:
             self._best.keep()
 
     def has_best(self) -> bool:
-        """A model that has gained or lost parts, as by pruning, is in another stage."""
+        """A model that was pruned, or has gained or lost parts, is in another stage."""
         if self._losses.best < math.inf and not self._best.fit():
             self._forget_best()
         return self._losses.best < math.inf
@@ -158,7 +160,7 @@ class Evaluation:
         if (validator := self._validator) is not None and validator.affordable(self._ranks):
             if self._doubtful:
                 self._score_best_again(validator)
-            with self.averaged():
+            with self.averaged(in_step=True):
                 self._add(self._score(validator))
         return {} if self._losses.latest is None else {"validation": self._losses.latest}
 
@@ -172,7 +174,7 @@ class Evaluation:
             self.end()
         elif not self._ended_by_caller:
             # A loop that is about to validate its last weights may find them the best.
-            if self._step - losses.latest_step < max(losses.interval, 1) or losses.has_risen(2):
+            if self._step - losses.latest_step < max(losses.interval, 1) or losses.has_risen(self._doubt, 2):
                 self._end_on_reports()
             losses.ended = losses.latest is not None and losses.latest_step == self._step
 
@@ -202,9 +204,17 @@ class Evaluation:
         if losses.since_best:
             self._go_back()
 
+    @property
+    def _doubt(self) -> Doubt:
+        """A framework and `validate` score the same examples each time."""
+        if self._ended_by_caller or self._validator is not None:
+            return NONE
+        repeats = repeats_of(self._core)
+        return ON_FRESH_DATA if repeats and repeats.state.batch[0] and not repeats.state.rate[0] else USUAL
+
     def _end_on_reports(self) -> None:
         losses = self._losses
-        if losses.has_risen() or (losses.best_is_average and not losses.since_best and self._has_average):
+        if losses.has_risen(self._doubt) or (losses.best_is_average and not losses.since_best and self._has_average):
             self._go_back()
 
     def _go_back(self) -> None:
@@ -229,6 +239,7 @@ class Evaluation:
             self._follow_edits()
         tensors = {
             "best": self._best.save() if self.has_best() else {},
+            "extra_states": self._best.extra_states,
             "statistics": dict(self._core.average.statistics),
             "displaced": save_displaced(self._weights),
             # Each rank has a sample of its own.
@@ -249,7 +260,7 @@ class Evaluation:
         core.average.kept, core.average.statistics = self._core.average.kept, copy.deepcopy(tensors["statistics"])
         other.follow(core, parameters, None)
         other._losses, other._edits = Losses(**saved["losses"]), Edits(**tensors["edits"])
-        other._best, other._doubtful = BestWeights(other._weights, tensors["best"]), True
+        other._best, other._doubtful = BestWeights(other._weights, tensors["best"], tensors["extra_states"]), True
         other._ended_by_caller = self._ended_by_caller
         if saved["validated"] and self._validator is None:
             other._forget_best()

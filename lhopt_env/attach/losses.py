@@ -2,13 +2,24 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-# The noise is estimated from the latest losses since the best, if there are enough. More would mix in the trend.
-FEWEST, MOST = 5, 12
-# The lowest of many noisy losses lies two or three deviations under their level, and the estimate itself is rough.
-DEVIATIONS = 7
+# The noise is estimated from up to this many losses since the best.
+MOST = 30
+
+
+class Doubt(NamedTuple):
+    """A higher loss is put down to noise if so many losses since the best lie within so many deviations of it."""
+
+    losses: int
+    deviations: float
+
+
+# The lowest of many noisy losses lies two or three deviations under their level. But on a fixed validation set the
+# weights' own wobble looks the same, and there the best is real. So doubt needs less evidence if nothing can overfit.
+USUAL, ON_FRESH_DATA, NONE = Doubt(12, 3), Doubt(5, 4), Doubt(MOST + 1, 0)
 # The median of |a - 2b + c|, for independent normal values of deviation 1.
 _SECOND_DIFFERENCE = 0.6745 * math.sqrt(6)
 
@@ -38,9 +49,14 @@ class Losses:
     def forget_best(self) -> None:
         self.best, self.since_best = math.inf, []
 
-    def has_risen(self, times: int = 1) -> bool:
+    def has_risen(self, doubt: Doubt, times: int = 1) -> bool:
         """Whether so many of the latest losses are above the best, by more than measuring on a batch would explain."""
-        finite, noise = [loss for loss in self.since_best if loss < math.inf], 0.0
-        if len(finite) >= FEWEST:
-            noise = float(np.median(np.abs(np.diff(finite, 2)))) / _SECOND_DIFFERENCE
-        return len(self.since_best) >= times and min(self.since_best[-times:]) > self.best + DEVIATIONS * noise
+        if len(self.since_best) < times or (latest := min(self.since_best[-times:]) - self.best) <= 0:
+            return False
+        finite = [loss for loss in self.since_best if loss < math.inf]
+        if len(finite) < doubt.losses:
+            return True
+        limits = doubt.deviations * np.abs(np.diff(finite, 2)) / _SECOND_DIFFERENCE
+        # Wobble dies down with the rate, and the noise of a measurement does not.
+        limit, lately = np.median(limits), np.median(limits[-5:])
+        return bool(np.median(finite) - self.best > limit or latest > min(2 * limit, 3 * lately))

@@ -105,7 +105,7 @@ def from_format_2(run: dict[str, Any]) -> dict[str, Any]:
     return run | {
         "core": core | states | {"outliers": OutlierState(1).save()},
         "evaluation": {"losses": losses, "validated": False},
-        "tensors": tensors | {"edits": {}, "frozen": {}, "displaced": {}},
+        "tensors": tensors | {"edits": {}, "aside": {}, "displaced": {}, "extra_states": {}},
         "trainable": None,
         "unreduced": False,
     }

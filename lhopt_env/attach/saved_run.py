@@ -55,12 +55,15 @@ def pack(
 ) -> None:
     """Completes torch's `state_dict`."""
     keys, place = flattened(state_dict["param_groups"]), {each: index for index, each in enumerate(flattened(groups))}
-    tensors = tensors | {"frozen": {}}
+    tensors = tensors | {"aside": {}}
     for index, (parameter, param) in enumerate(zip(parameters, core.params, strict=True)):
         entries = export_tensors(core, index, parameter.requires_grad and not more["started"])
+        sparse = {name: entry for name, entry in entries.items() if isinstance(entry, Tensor) and entry.is_sparse}
+        may_be_frozen = not (parameter.requires_grad and (param.trainable or param.shard))
+        if aside := whole_tensors(entries) if may_be_frozen and param.state else sparse:
+            tensors["aside"][index] = aside
+        entries |= dict.fromkeys(sparse, 0)
         state_dict["state"][keys[place[parameter]]] = entries if parameter.requires_grad or more["started"] else {}
-        if param.state and not (parameter.requires_grad and (param.trainable or param.shard)):
-            tensors["frozen"][index] = whole_tensors(entries)
     run = {
         "order": [place[parameter] for parameter in parameters],
         "settings": core.given_settings.by_name(),
@@ -158,7 +161,7 @@ def resumed_core(
     core = make_core(params, run["total_steps"], settings, model)
     _restore(core, run)
     if run["started"]:
-        entries = [run["tensors"]["frozen"].get(i) or state_dict["state"].get(key, {}) for i, key in enumerate(keys)]
+        entries = [state_dict["state"].get(key, {}) | run["tensors"]["aside"].get(i, {}) for i, key in enumerate(keys)]
         for index, own_entries in enumerate(entries):
             import_tensors(core, index, own_entries)
         if isinstance(core.updater, TorchUpdater):

@@ -3,7 +3,7 @@
 That library loads into the `state_dict` of a new optimiser: it fills the entries that it finds there, and passes over
 all others in silence. So every entry that a parameter can have is always present. One that does not exist at the moment
 is the number 0, and in an optimiser that has not begun it is a tensor of zeros, ready to be filled. The library drops
-the entries of a parameter that is frozen while it loads, so `saved_run` keeps those in a second place.
+the entries of a parameter that is frozen while it loads, and cannot save sparse ones, so `saved_run` puts those aside.
 """
 
 from typing import Any

@@ -89,7 +89,7 @@ class ModelWeights:
                     module.reshard()
 
     @contextmanager
-    def holding(self, average: Average | None) -> Iterator[None]:
+    def holding(self, average: Average | None, with_latest: bool = True) -> Iterator[None]:
         """All buffers are restored on leaving, so that batch norm can be calibrated inside."""
         with self.at_rest():
             entries = self.entries()
@@ -100,7 +100,7 @@ class ModelWeights:
         with self._until_leaving(before):
             if average is not None:
                 with self.at_rest():
-                    average.write(self.own(), self.statistics())
+                    average.write(self.own(), self.statistics(), with_latest)
             yield
 
     @contextmanager

@@ -23,6 +23,9 @@ except ImportError as error:
 from lhopt_env.attach.lhopt import LHOpt
 from lhopt_env.integrations.relay import Relay
 
+# They go by name, since the second came with Lightning 2.6.
+_CHOOSE_THE_FINAL_WEIGHTS = {"StochasticWeightAveraging", "WeightAveraging"}
+
 
 def _callbacks(trainer: Any, kind: type) -> list[Any]:
     return [callback for callback in trainer.callbacks if isinstance(callback, kind)]
@@ -108,7 +111,12 @@ class _Link(Callback):
                 self.relay.report(value)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.relay.optimizer.end()
+        kinds = {kind.__name__ for callback in trainer.callbacks for kind in type(callback).__mro__}
+        self.relay.optimizer.end(best=kinds.isdisjoint(_CHOOSE_THE_FINAL_WEIGHTS))
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """A run that is resumed from its last checkpoint has no training to end."""
+        self.on_train_end(trainer, pl_module)
 
 
 def _check(trainer: Trainer, keywords: dict[str, Any]) -> None:

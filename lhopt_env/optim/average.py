@@ -85,12 +85,12 @@ class Average:
         return [index for index, param in enumerate(self._params) if "average" in param.state]
 
     @torch.no_grad()
-    def write(self, weights: Sequence[Tensor], buffers: Mapping[str, Tensor]) -> None:
+    def write(self, weights: Sequence[Tensor], buffers: Mapping[str, Tensor], with_latest: bool = True) -> None:
         """Replaces a model's present `weights`, one for each parameter, and `buffers` with their averages."""
         state = self.state
         for index in self.indices:
-            now = weights[index]
-            mixed = _mixed(self._params[index].state["average"], now, self._shares(state.restarted[:, index]))
+            now, shares = weights[index], self._shares(state.restarted[:, index])
+            mixed = _mixed(self._params[index].state["average"], now, shares if with_latest else shares // 1)
             # A weight that was pruned stays so, however small the change was.
             now.copy_(mixed.where(now != 0, 0))
         # Leaning towards the latest statistics makes up for their lag.

@@ -16,6 +16,8 @@ RECENT = 9
 OUTLIER = 10
 # A gradient this many times the highest typical norm of the run is corrupt however often it comes.
 CORRUPT = 1000
+# That highest norm grows by this factor a step at most, so that a short burst of corrupt batches does not set it.
+GROWTH = 2
 # The weight of each update in the mean square. It is Adam's usual one, under which an update is bounded as Adam's is.
 SQUARE_MIX = 0.01
 # The square of a larger gradient would overflow float32 once it is whitened, and the rule would never recover.
@@ -86,7 +88,9 @@ class Outliers:
         """The admitted norm and the state's new `numbers`. `high` is the second highest of the recent norms."""
         count, peak, highest, unit, mean_square = numbers
         count = count + 1
-        highest = on.maximum(highest, typical * (count > 1))
+        highest = on.maximum(
+            highest, on.where(highest > 0, on.minimum(typical, GROWTH * highest), typical * (count > 1))
+        )
         peak = on.maximum(peak * (1 - 1 / count) ** 2, leaving * (leaving < CORRUPT * highest))
         norm = on.where(norm > OUTLIER * on.maximum(peak, typical), typical, norm)
         if self._rescales:

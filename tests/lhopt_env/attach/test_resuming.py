@@ -5,6 +5,7 @@ import functools
 import io
 import signal
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -115,6 +116,25 @@ def test_other_weights_than_the_saved_average_are_left_in_the_model():
     with job.optimizer.averaged():
         fresh.optimizer.load_state_dict(job.optimizer.state_dict())
     torch.testing.assert_close(list(fresh.model.parameters()), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("stop", [2, 3])
+def test_sparse_gradients_through_dcp(stop, tmp_path):
+    def begin():
+        torch.manual_seed(0)
+        return SimpleNamespace(
+            model=(model := nn.Embedding(30, 4, sparse=True)), optimizer=LHOpt(model, 200, accumulation=2)
+        )
+
+    def train(job, steps):
+        for step in steps:
+            job.model(torch.arange(step, step + 3)).square().sum().backward()
+            job.optimizer.step()
+            job.optimizer.zero_grad()
+        return job.model.weight.tolist(), job.optimizer.history
+
+    train(job := begin(), range(stop))
+    assert train(through_dcp(job, begin(), tmp_path), range(stop, 9)) == train(job, range(stop, 9))
 
 
 def test_a_rule_that_keeps_its_estimates_in_its_groups(monkeypatch, tmp_path):

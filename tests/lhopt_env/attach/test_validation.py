@@ -11,9 +11,11 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils._pytree import tree_leaves
 
 from lhopt_env import LHOpt
+from lhopt_env.attach.losses import NONE, ON_FRESH_DATA, Losses
 
 X = torch.randn(112, 6, generator=torch.Generator().manual_seed(0))
 Y = X[:, :1] + torch.randn(112, 1, generator=torch.Generator().manual_seed(1))
@@ -143,12 +145,14 @@ def test_a_run_with_reports_ends_no_worse_than_its_best(steps, last, kept):
     assert torch.equal(points[2], points[0]) == (last is None)
 
 
-def reported(losses, **settings):
+def reported(losses, fresh):
     """The index of the report on whose weights the run ends."""
     model, points = nn.Linear(6, 1), []
-    optimizer = LHOpt(model, len(losses), policy=None, **settings)
-    for loss in losses:
-        points.append(train(model, optimizer, 1).tolist())
+    optimizer = LHOpt(model, len(losses), policy=None, observers=["log-passes"], decisions=1)
+    for step, loss in enumerate(losses):
+        model(X[:2] + (step if fresh else step % 2)).sum().backward()
+        optimizer.step()
+        points.append(everything(model).tolist())
         optimizer.report(loss)
     return points.index(everything(model).tolist())
 
@@ -156,16 +160,28 @@ def reported(losses, **settings):
 def test_noise_in_the_reported_loss_is_no_rise_but_a_rise_under_noise_is():
     rng, steps = np.random.default_rng(0), np.arange(30)
     level = 1 + 2 * np.exp(-steps / 2)
-    ends = [reported(level + rng.normal(0, 0.1, 30)) for _ in range(12)]
-    # A best among the last few leaves too few losses to tell, and is close to the last weights anyway.
-    assert sum(end < 24 for end in ends) <= 1
+    risen = []
+    for _ in range(300):
+        record = Losses()
+        for step, loss in enumerate(level + rng.normal(0, 0.1, 30)):
+            record.add(loss, step, of_average=False)
+        # A best among the last few leaves too few losses to tell, and is close to the last weights anyway.
+        risen.append([record.best_step < 24 and record.has_risen(doubt) for doubt in (ON_FRESH_DATA, NONE)])
+    doubted, undoubted = np.mean(risen, 0)
+    assert doubted < undoubted / 3
     for noise, slope in ((0, 1e-4), (0.01, 0.02)):
         losses = level + slope * steps + rng.normal(0, noise, 30)
-        assert reported(losses) == losses.argmin() < 24
+        assert reported(losses, fresh=True) == losses.argmin() < 24
+
+
+def test_on_repeated_data_it_takes_more_losses_to_put_a_wobble_down_to_noise():
+    wobble = [0.9, 0.5, 0.8, 0.6, 0.85, 0.65, 0.8, 0.6, 0.8]
+    assert [reported(wobble, fresh) for fresh in (False, True)] == [1, 8]
+    assert reported(wobble + 2 * wobble[3:7], fresh=False) == 16
 
 
 class Tracked(nn.Module):
-    """Its output rests on a large buffer, one that grows, and a frozen teacher that the loop moves."""
+    """Its output rests on a large buffer, one that grows, an extra state, and a frozen teacher that it moves."""
 
     def __init__(self):
         super().__init__()
@@ -173,9 +189,17 @@ class Tracked(nn.Module):
         self.base = nn.Parameter(torch.zeros(2**17), requires_grad=False)
         self.register_buffer("book", torch.zeros(2**17))
         self.register_buffer("bank", torch.zeros(0))
+        self.calls = 0
+
+    def get_extra_state(self):
+        return torch.tensor(self.calls)
+
+    def set_extra_state(self, state):
+        self.calls = int(state)
 
     def forward(self, x):
         self.book.data += 1
+        self.calls += 1
         self.bank = torch.cat([self.bank, x[:1, 0]])
         self.teacher.weight.data.lerp_(self.student.weight.data, 0.1)
         return self.student(x)
@@ -207,6 +231,27 @@ def test_a_state_saved_at_the_best_step_keeps_its_buffers():
     train(model, resumed, 3)
     resumed.report(2.0)
     assert torch.equal(everything(model), best)
+
+
+def test_the_end_does_not_undo_pruning():
+    model = network()
+    prune.l1_unstructured(model[0], "weight", 0.25)
+    optimizer = LHOpt(model, 20, validate=lambda: -float(model[0].weight_mask.sum()))
+    train(model, optimizer, 10)
+    prune.l1_unstructured(model[0], "weight", 1 / 3)
+    train(model, optimizer, 10)
+    assert model[0].weight_mask.mean() == 0.5
+
+
+def test_the_best_weights_obey_a_mask_that_the_loop_applies_after_each_step():
+    model, kept = network(), torch.rand(32, 6) < 0.5
+    optimizer = LHOpt(model, validate=lambda: abs(optimizer.steps - 10))
+    for _ in range(20):
+        train(model, optimizer, 1)
+        model[0].weight.data *= kept
+    last, optimizer.total_steps = everything(model), 20
+    assert not torch.equal(everything(model), last)
+    assert not model[0].weight[~kept].any()
 
 
 def test_two_parts_of_a_model_each_end_on_their_own_best():

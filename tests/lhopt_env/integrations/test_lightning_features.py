@@ -114,6 +114,15 @@ def test_checkpoints_hold_what_was_scored_and_only_a_named_loss_chooses_the_end(
     assert not any(part._forward_pre_hooks for part in module.modules())
 
 
+def test_a_run_that_is_resumed_from_its_last_checkpoint_ends_on_its_best_too(make_trainer, tmp_path):
+    first, second = (Module(lambda module: use_lhopt(module, monitor="val_loss"), script=[1.0, 2.0]) for _ in range(2))
+    make_trainer(max_epochs=2, callbacks=callbacks.ModelCheckpoint(tmp_path, "last"), enable_checkpointing=True).fit(
+        first
+    )
+    make_trainer(max_epochs=2).fit(second, ckpt_path=tmp_path / "last.ckpt")
+    torch.testing.assert_close(second.state_dict(), first.validated[1][1], rtol=0, atol=0)
+
+
 def test_a_stateful_loader_resumes_where_it_was(make_trainer, tmp_path):
     class Stream:
         place = 0

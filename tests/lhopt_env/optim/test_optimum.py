@@ -75,6 +75,7 @@ def test_clipping_that_is_asked_for_still_takes_it(asked):
 FAULTS = {
     "a corrupt batch": lambda step: 1e8 if step == 30 else 1,
     "corrupt batches that recur": lambda step: 1e8 if step % 15 == 7 else 1,
+    "a burst, and one more later": lambda step: 1e8 if step in (20, 21, 22, 23, 24, 50) else 1,
     "a huge first gradient": lambda step: 1e12 if step == 0 else 1,
     "a scale that falls": lambda step: 1e-6 if step >= 20 else 1,
     "a scale that rises": lambda step: 1e6 if step >= 20 else 1,
