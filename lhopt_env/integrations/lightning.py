@@ -110,7 +110,7 @@ class _Link(Callback):
             if trainer.strategy.reduce_boolean_decision(value is not None):
                 self.relay.report(value)
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_train_end(self, trainer: Any, pl_module: LightningModule) -> None:
         kinds = {kind.__name__ for callback in trainer.callbacks for kind in type(callback).__mro__}
         self.relay.optimizer.end(best=kinds.isdisjoint(_CHOOSE_THE_FINAL_WEIGHTS))
 
