@@ -65,7 +65,7 @@ OTHERS: dict[str, Callable[[nn.Module, int], list[Any]]] = {
 
 
 class Contestant:
-    """A model and its optimisers. All but `LHOpt`, which clips by itself, get `clip_grad_norm_`."""
+    """A model and its optimisers. All but `LHOpt`, which cuts outliers by itself, get `clip_grad_norm_`."""
 
     def __init__(self, name: str, weights: str, device: str, steps: int, batch: int) -> None:
         torch.manual_seed(0)
