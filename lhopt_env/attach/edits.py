@@ -22,17 +22,17 @@ class Edits:
         self._before = np.zeros(0) if before is None else before.cpu().numpy()
         self._after = after
         self._views: list[Tensor] = []
+        self._lengths: list[int] = []
 
     @torch.no_grad()
     def sample(self, weights: Sequence[Tensor]) -> Tensor:
         """For `edited`, once it has been read. Passing over memory in steps of one size suits any dense layout."""
-        sizes = [weight.numel() if weight.element_size() > 1 else 0 for weight in weights]
-        self._lengths = [min(size, SAMPLED) for size in sizes]
-        self._views = [
-            weight.as_strided((length,), (max(1, (size - 1) // (SAMPLED - 1)),))
-            for weight, size, length in zip(weights, sizes, self._lengths, strict=True)
-            if length
-        ]
+        if len(weights) != len(self._lengths):
+            sizes = [weight.numel() if weight.element_size() > 1 else 0 for weight in weights]
+            self._lengths = [min(size, SAMPLED) for size in sizes]
+            self._strides = [max(1, (size - 1) // (SAMPLED - 1)) for size in sizes]
+        layouts = zip(weights, self._lengths, self._strides, strict=True)
+        self._views = [weight.as_strided((length,), (stride,)) for weight, length, stride in layouts if length]
         return joined(self._views if self._after is None else [*self._views, self._after])
 
     def edited(self, sample: np.ndarray) -> list[int]:

@@ -147,7 +147,8 @@ class InnerOptimizer:
         if _some(statistics.state.paired):
             if _some(sampled := valid & (clock.steps_to_sample() == 0) & (statistics.state.paired > 0)):
                 values = self.hyper.values
-                updater.set_coefficients(values, self.clipper, values["lr"], True, values["lr"])
+                mixes = values["momentum"], values["adam-beta-two"]
+                updater.set_coefficients(values, self.clipper, values["lr"], mixes, values["lr"])
                 statistics.sample(updater, self.clipper, gradients, sampled, norms)
             statistics.unpair(active)
         if _some(kept := valid & (clock.steps_to_sample(1) == 0)):

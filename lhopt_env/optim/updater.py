@@ -66,7 +66,7 @@ class Updater:
         if not all(bucket.is_in_use() for bucket in self.buckets):
             self.buckets, self._layouts = [], []
         if layouts != self._layouts:
-            self._layouts = layouts
+            self._layouts, self._present = layouts, np.array([layout is not None for layout in layouts], dtype=float)
             self._regroup(gradients)
         if not self._any_sparse:
             return gradients
@@ -100,7 +100,8 @@ class Updater:
             array[:, [not {"momentum", "direction"} & set(param.state) for param in params]] = 0
         self._masks_are_for = b""
         groups = group(params, self.rules, chosen, members)
-        self._order = np.array([index for indices in groups for index in indices], dtype=int)
+        order = np.array([index for indices in groups for index in indices], dtype=int)
+        self._rows = (order[:, None] + len(params) * np.arange(members)).ravel()
         self.buckets, self._columns, self._spans, first = [], {}, [], 0
         for indices in groups:
             weight, span = params[indices[0]].weight, slice(first, first := first + len(indices) * members)
@@ -112,7 +113,7 @@ class Updater:
         self._division = divide(self.buckets, self._ranks, any(param.shard for param in params))
 
     def set_coefficients(
-        self, values: dict[str, np.ndarray], clipper: Clipper, lr: np.ndarray, moving: Any, scale: np.ndarray
+        self, values: dict[str, np.ndarray], clipper: Clipper, lr: np.ndarray, mixes: Any, scale: np.ndarray
     ) -> np.ndarray:
         """Gives each bucket its coefficients. Returns them as `[coefficients, rows]`."""
         state, rms = self.state, clipper.rules_norm()[:, None] / self._root_size
@@ -124,8 +125,8 @@ class Updater:
             lr=lr,
             weight_decay=decay,
             shrink=1 - lr * decay,
-            mix=values["momentum"] * moving,
-            mix_two=values["adam-beta-two"] * moving,
+            mix=mixes[0],
+            mix_two=mixes[1],
             adam_gain=root / correction,
             eps=np.maximum(eps * root, SMALLEST_EPS),
             sgd_gain=1 / np.maximum(correction * rms, SMALLEST_EPS),
@@ -141,7 +142,7 @@ class Updater:
 
     def _by_row(self, values: np.ndarray) -> np.ndarray:
         """`[..., members, params]` to `[..., rows]`, in the order of the buckets."""
-        return values.swapaxes(-1, -2).take(self._order, axis=-2).reshape(*values.shape[:-2], -1)
+        return values.reshape(*values.shape[:-2], -1).take(self._rows, -1)
 
     def update(
         self,
@@ -153,14 +154,15 @@ class Updater:
         clipper: Clipper,
         steps: np.ndarray,
     ) -> None:
-        """Updates the members `due`, from `[members, params]` `scale` times the gradients, at `rates`."""
-        state, moving = self.state, due[:, None] & [gradient is not None for gradient in gradients]
+        """Updates the members `due`, from `[members, params]` `scale` times the admitted gradients, at `rates`."""
+        state, moving = self.state, due[:, None] * self._present
+        mixes = values["momentum"] * moving, values["adam-beta-two"] * moving
         state.count += moving
-        state.correction += values["momentum"] * moving * (1 - state.correction)
-        state.correction_two += values["adam-beta-two"] * moving * (1 - state.correction_two)
-        table = self.set_coefficients(values, clipper, rates * moving, moving, scale)
+        state.correction += mixes[0] * (1 - state.correction)
+        state.correction_two += mixes[1] * (1 - state.correction_two)
+        table = self.set_coefficients(values, clipper, rates * moving, mixes, scale)
         counts = self._by_row(state.count * moving).tolist()
-        stale = moving & (steps[:, None] >= state.next_refresh)
+        stale = np.logical_and(moving, steps[:, None] >= state.next_refresh)
         any_stale = np.count_nonzero(stale)
         if (reached := state.reached.tobytes()) != self._masks_are_for:
             self._masks_are_for = reached
@@ -231,14 +233,10 @@ def _can_fuse(bucket: Bucket) -> bool:
 
 def _fuse(bucket: Bucket, gradients: Gradients, table: np.ndarray, fused: dict[Any, list[Any]]) -> None:
     """Leaves a bucket to the fused kernel, which cannot mask its decay."""
-    first = bucket.params[0].weight
-    for param, gradient, numbers in zip(bucket.params, gradients, table.T.tolist(), strict=True):
+    kind = bucket.params[0].weight.dtype, bucket.params[0].weight.device
+    for param, gradient, (lr, decay, shrink, *others) in zip(bucket.params, gradients, table.T.tolist(), strict=True):
         if gradient is not None:
-            k = _before_decay(Coefficients(*numbers)) if bucket.masked else tuple(numbers)
+            # Where the weights shrink afterwards, the update shrinks with them.
+            k = (lr / (shrink or 1), 0, 1, *others) if bucket.masked else (lr, decay, shrink, *others)
             tensors = (param.weight, gradient.contiguous(), param.state["momentum"], param.state["variance"])
-            fused.setdefault((k, (first.dtype, first.device)), []).append(tensors)
-
-
-def _before_decay(k: Coefficients) -> Coefficients:
-    """For an update after which the weights shrink, and it with them."""
-    return k._replace(lr=k.lr / (k.shrink or 1), weight_decay=0, shrink=1)
+            fused.setdefault((k, kind), []).append(tensors)

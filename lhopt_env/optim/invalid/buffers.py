@@ -30,11 +30,11 @@ def is_persistent(module: nn.Module, name: str) -> bool:
 
 def is_plain(tensor: Any) -> bool:
     """Whether it has values that can be copied, unlike a lazy, an offloaded or a quantised one."""
-    return isinstance(tensor, Tensor) and not (nn.parameter.is_lazy(tensor) or tensor.is_meta or _is_packed(tensor))
-
-
-def _is_packed(tensor: Tensor) -> bool:
-    return tensor.is_quantized or hasattr(tensor, "__tensor_flatten__")
+    return (
+        tensor is not None
+        and _has_values(tensor)
+        and not (tensor.is_quantized or hasattr(tensor, "__tensor_flatten__"))
+    )
 
 
 def same_values(now: Tensor, kept: Tensor) -> bool:
