@@ -1,8 +1,9 @@
 """A Stable-Baselines3 policy whose network all tensors share."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -27,20 +28,36 @@ def linear_weights(modules: Sequence[nn.Module]) -> dict[str, Tensor]:
     }
 
 
+def hidden_widths(net_arch: Any) -> tuple[list[int], list[int]]:
+    """The actor's and the critic's, as SB3 reads `net_arch`: a list serves both, and a missing key means no layer."""
+    parts = net_arch if isinstance(net_arch, Mapping) else {"pi": net_arch, "vf": net_arch}
+    for name, widths in parts.items():
+        valid = isinstance(widths, list | tuple) and all(isinstance(n, Integral) and int(n) > 0 for n in widths)
+        if name not in ("pi", "vf") or not valid:
+            raise ValueError(
+                f"net_arch must be a list of positive widths, or a dict of such lists under 'pi' and 'vf', not "
+                f"{net_arch!r}. For example: {{'pi': [64, 64], 'vf': [128]}}."
+            )
+    return list(parts.get("pi", ())), list(parts.get("vf", ()))
+
+
 class Trunks(nn.Module):
     """The hidden layers. This is the twin in torch of `Policy`, and of `Layout.split`."""
 
     reach = math.inf
 
-    def __init__(self, layout: Layout, layers: Sequence[int], tensor_outputs: int) -> None:
+    def __init__(
+        self, layout: Layout, layers: Sequence[int], tensor_outputs: int, critic_layers: Sequence[int] | None = None
+    ) -> None:
         super().__init__()
         self.layout, self.inputs = layout, len(layout.observers) + len(layout.tensor_observers)
         self.centre, self.spread = nn.Buffer(torch.zeros(self.inputs)), nn.Buffer(torch.ones(self.inputs))
-        self.actor, self.critic = tanh_layers([self.inputs, *layers]), tanh_layers([self.inputs, *layers])
-        self.latent_dim_pi = self.latent_dim_vf = layers[-1]
+        actor, critic = [self.inputs, *layers], [self.inputs, *(layers if critic_layers is None else critic_layers)]
+        self.actor, self.critic = tanh_layers(actor), tanh_layers(critic)
+        self.latent_dim_pi, self.latent_dim_vf = actor[-1], critic[-1]
         self.shared = None
         if tensor_outputs:
-            self.shared = tanh_layers([self.inputs, *layers]).append(nn.Linear(layers[-1], tensor_outputs))
+            self.shared = tanh_layers(actor).append(nn.Linear(actor[-1], tensor_outputs))
 
     def split(self, observations: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """As `Layout.split`, and standardised."""
@@ -80,25 +97,32 @@ class TensorPolicy(ActorCriticPolicy):
     """A policy for PPO or A2C in which one network serves every tensor, so that the trained agent fits any model.
 
     Pass it the environment's layout: `PPO(TensorPolicy, env, policy_kwargs={"layout": layout_of(env)})`.
+    `net_arch` is as in SB3. The network that the tensors share has the widths of the actor, `pi`.
     """
 
     mlp_extractor: Trunks  # type: ignore[assignment]
 
-    def __init__(self, *arguments: Any, layout: Layout, net_arch: Sequence[int] = (64, 64), **keywords: Any) -> None:
-        self.layout, self.widths = layout, list(net_arch)
+    def __init__(self, *arguments: Any, layout: Layout, **keywords: Any) -> None:
+        self.layout = layout
         super().__init__(*arguments, **keywords)
         if self.use_sde or self.activation_fn is not nn.Tanh:
             raise ValueError("TensorPolicy takes neither use_sde nor another activation_fn than Tanh.")
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        return super()._get_constructor_parameters() | {"layout": self.layout}
 
     def outputs(self, factors: Sequence[Any]) -> int:
         return len(factors) if isinstance(self.action_space, spaces.Box) else sum(map(len, factors))
 
     def _build_mlp_extractor(self) -> None:
-        self.mlp_extractor = Trunks(self.layout, self.widths, self.outputs(self.layout.tensor_factors))
+        self.mlp_extractor = Trunks(
+            self.layout, self.widths, self.outputs(self.layout.tensor_factors), self.critic_widths
+        )
 
     def _build(self, lr_schedule: Schedule) -> None:
+        self.widths, self.critic_widths = hidden_widths(self.net_arch)
         super()._build(lr_schedule)
-        self.action_net = _Head(self.widths[-1], self.outputs(self.layout.factors))
+        self.action_net = _Head(self.mlp_extractor.latent_dim_pi, self.outputs(self.layout.factors))
         # As in SB3, the last layers start small, so that the first moves do not depend on the observation.
         for layer in (self.action_net, *list(self.mlp_extractor.shared or ())[-1:]):
             self.init_weights(layer, gain=0.01)
