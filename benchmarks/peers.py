@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lhopt_env.devices import gains_from_bfloat16
+from lhopt_env.tasks.job import evaluated
 
 # The recipes are part of each run's key, so that a change here invalidates the cached runs.
 SCHEDULE = {"warmup": 0.05, "clip": 1.0}
@@ -119,9 +120,8 @@ class ScheduleFree(Peer):
     def finish(self, forward: Callable[[], object]) -> None:
         self.optimizers[0].eval()
         # Batch norm's statistics belong to the training weights. Its makers renew them with 50 batches.
-        with torch.no_grad():
-            for _ in range(50 if self.has_buffers else 0):
-                forward()
+        for _ in range(50 if self.has_buffers else 0):
+            evaluated(forward)
 
 
 class WideProducts(TorchFunctionMode):

@@ -12,7 +12,7 @@ from lhopt_env.attach.modes import in_mode
 from lhopt_env.backends.base import CannotStack
 from lhopt_env.backends.description import describe, difference
 from lhopt_env.backends.tracing import Pass, failure_means_cannot_stack, unfused
-from lhopt_env.tasks.job import compute_loss
+from lhopt_env.tasks.job import compute_loss, evaluated
 from lhopt_env.tasks.randomness import Purpose, Randomness
 from lhopt_env.tasks.task import Task
 
@@ -66,11 +66,14 @@ def run_plainly(task: Task, one: Pass, model: nn.Module, batches: list[Any], hel
     """Trains `model` as a single environment would, so that the task's own errors surface as they are."""
     weights, buffers = one.tensors(model)
     device, before = weights[0].device, describe(task.loss) + describe(model)
+
+    def validate() -> Tensor:
+        with _seeded(device), unfused(), in_mode(model, False):
+            return compute_loss(task, model, held_out, device).detach()
+
     for index, batch in enumerate(batches):
         if index == 1 and held_out is not None:
-            with _seeded(device), unfused(), in_mode(model, False), torch.no_grad():
-                loss = compute_loss(task, model, held_out, device)
-            yield Example(one.evaluate, held_out, weights, buffers, [loss])
+            yield Example(one.evaluate, held_out, weights, buffers, [evaluated(validate)])
         model.zero_grad()
         with _seeded(device), unfused():
             generators = _generator_states()

@@ -85,4 +85,8 @@ class Single(Backend):
         return self._model_weights.holding(average)
 
     def validate(self) -> np.ndarray:
-        return np.array([self._job.validate()])
+        loss = self._job.validate()
+        if self._inputs is not None:
+            # A loss that takes a derivative is validated with a graph, which the hook takes for a training pass.
+            self._inputs.take()
+        return np.array([loss])

@@ -92,7 +92,8 @@ def _named_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 def tensors_of(batch: Any) -> list[Tensor]:
     leaves = batch if is_plain(batch) else pytree.tree_leaves(batch)
-    return [leaf.contiguous() for leaf in leaves if isinstance(leaf, Tensor)]
+    # A loss that differentiates by its input may have marked the task's own batch. A traced pass needs no autograd.
+    return [(leaf.detach() if leaf.requires_grad else leaf).contiguous() for leaf in leaves if isinstance(leaf, Tensor)]
 
 
 def _gru_cell(x: Tensor, hidden: Tensor, w_x: Tensor, w_h: Tensor, b_x: Any = None, b_h: Any = None) -> Tensor:

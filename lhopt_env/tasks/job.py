@@ -1,8 +1,9 @@
 """A task under one seed: its model, its batches and its losses, with no optimiser."""
 
 import math
+import re
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,10 @@ from lhopt_env.tasks.examples import as_examples
 from lhopt_env.tasks.feeds import make_feed, no_batches, to_device
 from lhopt_env.tasks.randomness import Purpose, Randomness, stream
 from lhopt_env.tasks.task import Task
+
+T = TypeVar("T")
+# Autograd has no class for the errors that it raises when a derivative is asked of what has no graph.
+_NEEDS_GRAPH = re.compile(r"requires?[ _]grad|used in the graph")
 
 
 def build_model(task: Task, device: torch.device) -> nn.Module:
@@ -37,6 +42,18 @@ def compute_loss(task: Task, model: nn.Module, batch: Any, device: torch.device)
     return loss.reshape(()) if loss.ndim else loss
 
 
+def evaluated(compute: Callable[[], T]) -> T:
+    """`compute()` without a graph. If it takes a derivative, which needs one, it is called again with a graph."""
+    try:
+        with torch.no_grad():
+            return compute()
+    except RuntimeError as error:
+        if not _NEEDS_GRAPH.search(str(error)):
+            raise
+    with torch.inference_mode(False), torch.enable_grad():
+        return compute()
+
+
 def validation_batches(task: Task) -> Iterator[Any]:
     assert task.validation is not None
     empty = True
@@ -53,14 +70,18 @@ def batch_length(batch: Any) -> int:
 
 def mean_over_validation(task: Task, seed: int, device: torch.device, loss: Callable[[Any], Any]) -> Any:
     """The mean of `loss(batch)`, with each batch weighted by its length. Every call draws the same random numbers."""
-    total, examples = 0.0, 0
-    with torch.no_grad(), Randomness(seed, Purpose.VALIDATION, device, task.validation):
-        for batch in validation_batches(task):
-            size = batch_length(batch)
-            total, examples = total + size * loss(to_device(batch, device)), examples + size
-    if examples == 0:
-        raise no_batches("validation", ())
-    return total / examples
+
+    def mean() -> Any:
+        total, examples = 0.0, 0
+        with Randomness(seed, Purpose.VALIDATION, device, task.validation):
+            for batch in validation_batches(task):
+                size = batch_length(batch)
+                total, examples = total + size * loss(to_device(batch, device)), examples + size
+        if examples == 0:
+            raise no_batches("validation", ())
+        return total / examples
+
+    return evaluated(mean)
 
 
 class Job:
@@ -116,5 +137,5 @@ class Job:
     def validate(self) -> float:
         with in_mode(self.model, False):
             return mean_over_validation(
-                self.task, self.seed, self.device, lambda b: float(compute_loss(self.task, self.model, b, self.device))
+                self.task, self.seed, self.device, lambda b: compute_loss(self.task, self.model, b, self.device).item()
             )
