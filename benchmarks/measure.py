@@ -1,8 +1,9 @@
 """The speed-up of a run, and intervals for means of speed-ups."""
 
 import math
+import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Annotated
 
@@ -32,6 +33,23 @@ class Ladder:
     budgets: Sequence[float]
     rates: Sequence[float]
     losses: Sequence[Loss]
+
+    @property
+    def reference(self) -> float:
+        """The loss at 1x."""
+        return self.losses[self.budgets.index(1.0)]
+
+    def through(self, reference: float) -> "Ladder":
+        """The ladder of the same shape whose loss at 1x is `reference`: scaled, or shifted unless all is positive.
+
+        Runs on only some seeds need those seeds' level. The shape of so few would be too noisy to keep falling.
+        """
+        losses = np.array(self.losses, dtype=float)
+        if max(reference, self.reference) < math.inf:
+            positive = min(reference, *self.losses) > 0
+            losses = losses * (reference / self.reference) if positive else losses + (reference - self.reference)
+        losses[self.budgets.index(1.0)] = reference
+        return replace(self, losses=tuple(losses.tolist()))
 
     @property
     def falling(self) -> "Ladder":
@@ -82,10 +100,15 @@ class Ladder:
 
     def loss_ratio(self, loss: float | None) -> float | None:
         """`loss` over tuned AdamW's at 1x: infinite for a diverged run, and `None` unless both are positive."""
-        reference = self.losses[self.budgets.index(1.0)]
         if loss is None:
             return math.inf
-        return loss / reference if loss > 0 and 0 < reference < math.inf else None
+        return loss / self.reference if loss > 0 and 0 < self.reference < math.inf else None
+
+    def excess(self, loss: float) -> float:
+        """A cost that rises with `loss`: the log of its ratio to tuned AdamW's at 1x, where that is positive."""
+        if not 0 < self.reference < math.inf:
+            return loss
+        return math.log(max(loss / self.reference, sys.float_info.min))
 
 
 @dataclass(frozen=True)

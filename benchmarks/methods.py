@@ -5,6 +5,7 @@ import math
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from statistics import fmean
 from typing import Any
 
 import cloudpickle
@@ -60,12 +61,15 @@ class Bench:
         return self.tasks[task].lr or suite_of(task).start
 
     async def ladder(self, task: str, outcomes: Sequence[Outcome] = ()) -> Ladder:
-        """The suite's rungs. Where one of `outcomes` beats them all, every rung of `BUDGETS`."""
-        ladder = await self._rungs(task, suite_of(task).budgets)
+        """The suite's rungs, for the seeds that are scored. Where one of `outcomes` beats them all, all `BUDGETS`."""
+        at_one = await self.runner.outcomes((await self.adamw(task)).run, self.scoring_seeds(task))
+        reference = typical_loss([outcome.loss for outcome in at_one])
+        ladder = (await self.rungs(task, suite_of(task).budgets)).through(reference)
         beaten = any(outcome.loss is not None and outcome.loss < ladder.losses[-1] for outcome in outcomes)
-        return await self._rungs(task, BUDGETS) if beaten and ladder.fault is None else ladder
+        return (await self.rungs(task, BUDGETS)).through(reference) if beaten and ladder.fault is None else ladder
 
-    async def _rungs(self, task: str, budgets: Sequence[float]) -> Ladder:
+    async def rungs(self, task: str, budgets: Sequence[float]) -> Ladder:
+        """On all of the suite's scoring seeds, however many are scored."""
         suite = suite_of(task)
 
         async def rung(budget: float) -> tuple[float, float]:
@@ -121,21 +125,18 @@ async def _rule_tuned(bench: Bench, task: str) -> Choice:
     return await bench.tuned(bench.steered(task, None), (await bench.adamw(task)).run.settings["lr"])
 
 
-def _shortfall(ladder: Ladder, outcomes: Sequence[Outcome]) -> float:
-    """The mean of minus the log speed-up, or where there is no speed-up, of the log loss ratio."""
-    if ladder.fault is None:
-        return -sum(math.log(ladder.speed_up(outcome.loss)) for outcome in outcomes) / len(outcomes)
-    ratio = ladder.loss_ratio(mean_loss(outcomes))
-    return mean_loss(outcomes) if ratio is None else math.log(ratio)
-
-
 async def _rule_single_rate(bench: Bench, task: str) -> Choice:
-    async def on_task(name: str, index: int) -> float:
+    async def on_task(name: str, index: int) -> tuple[float, float]:
         outcomes = await bench.runner.outcomes(at_rate(bench.steered(name, None), index), suite_of(name).tuning_seeds)
-        return _shortfall(await bench.ladder(name), outcomes)
+        ladder, loss = await bench.rungs(name, suite_of(name).budgets), mean_loss(outcomes)
+        if ladder.fault is not None:
+            return ladder.excess(loss), loss
+        return -fmean(math.log(ladder.speed_up(outcome.loss)) for outcome in outcomes), ladder.excess(loss)
 
-    async def cost(index: int) -> float:
-        return sum(await asyncio.gather(*(on_task(name, index) for name in bench.tasks)))
+    async def cost(index: int) -> tuple[float, float]:
+        """Minus the log speed-ups. Those are clipped at the ladders' ends, where the losses still tell rates apart."""
+        shortfalls, losses = zip(*await asyncio.gather(*(on_task(name, index) for name in bench.tasks)), strict=True)
+        return sum(shortfalls), sum(losses)
 
     best, costs = await widen(cost, nearest_index(bench.first_rate(next(iter(bench.tasks)))))
     return Choice(at_rate(bench.steered(task, None), best), len(costs) * len(suite_of(task).tuning_seeds))

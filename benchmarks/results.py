@@ -36,6 +36,12 @@ class Scored:
     loss_ratio: float | None
 
 
+def _loss_ratios(runs: Sequence[Scored]) -> list[float]:
+    """Of all seeds or of none, since the ladder is of all: those that lack one are the best. Divergence still shows."""
+    ratios = [run.loss_ratio for run in runs if run.loss_ratio is not None]
+    return ratios if len(ratios) == len(runs) or math.inf in ratios else []
+
+
 @dataclass(frozen=True)
 class Entry:
     """One method on one task. `step_time_ratio` is the time of its step over that of AdamW's."""
@@ -54,7 +60,7 @@ class Entry:
 
     @property
     def loss_ratios(self) -> list[float]:
-        return [run.loss_ratio for run in self.runs if run.loss_ratio is not None]
+        return _loss_ratios(self.runs)
 
     @property
     def diverged(self) -> int:
@@ -170,7 +176,7 @@ async def _entry(bench: Bench, task: str, name: str, timed: bool) -> Entry:
         timing = await runner.timing(choice.run, seeds)
         seconds, ratio = timing.seconds, timing.seconds / timing.adamw_seconds
     speed_up = _estimate([[run.speed_up for run in runs if run.speed_up is not None]])
-    loss_ratio = _estimate([[run.loss_ratio for run in runs if run.loss_ratio is not None]])
+    loss_ratio = _estimate([_loss_ratios(runs)])
     return Entry(choice.run.settings, choice.tuning_runs, runs, speed_up, loss_ratio, seconds, ratio)
 
 

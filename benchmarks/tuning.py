@@ -4,13 +4,20 @@ import asyncio
 import math
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
+
+import numpy as np
 
 from lhopt_env.benchmarks.peers import optional
 from lhopt_env.benchmarks.runner import Runner
 from lhopt_env.benchmarks.runs import Outcome, Run
 
+# A tuple's later entries break the ties of its first.
+Cost = TypeVar("Cost", float, tuple[float, float])
+
 BASE_RATE = 1e-3
+# Costs that are nearer than this share differ by the rounding of float32, and say nothing of which way is down.
+LEVEL = 1e-6
 TRIALS = 12
 # Each is searched on a log scale. The betas are searched as 1 - beta.
 SEARCH_SPACE = {
@@ -36,19 +43,22 @@ def mean_loss(outcomes: Sequence[Outcome]) -> float:
 
 
 async def widen(
-    cost: Callable[[int], Awaitable[float]], start: int, lowest: int = -20, highest: int = 20
-) -> tuple[int, dict[int, float]]:
-    """The best point of a grid that grows from `start` until its best lies inside, and the cost of each point tried.
+    cost: Callable[[int], Awaitable[Cost]], start: int, lowest: int = -20, highest: int = 20
+) -> tuple[int, dict[int, Cost]]:
+    """The best point of a grid that grows from `start`, and the cost of each point tried.
 
-    A tie goes to the point nearest the start, so that a flat cost ends the search. While all diverge it moves down.
+    It grows until the cost has risen on both sides of the best, so it crosses a flat stretch, such as that of rates
+    too low to move a weight. A tie goes to the point nearest the start. While all diverge it moves down.
     """
-    costs: dict[int, float] = {}
+    costs: dict[int, Cost] = {}
     best = start = min(max(start, lowest), highest)
-    while wanted := [i for i in (best - 1, best, best + 1) if i not in costs and lowest <= i <= highest]:
+    level = [start]
+    while wanted := [i for i in range(min(level) - 1, max(level) + 2) if i not in costs and lowest <= i <= highest]:
         costs |= zip(wanted, await asyncio.gather(*map(cost, wanted)), strict=True)
         best = min(costs, key=lambda index: (costs[index], abs(index - start)))
+        level = [index for index in costs if np.allclose(costs[index], costs[best], rtol=LEVEL, atol=0)]
         if costs[best] == math.inf:
-            best = min(costs)
+            level = [best := min(costs)]
     return best, dict(sorted(costs.items()))
 
 

@@ -23,6 +23,17 @@ generator = torch.Generator().manual_seed(0)
 x = torch.randn(1024, 12, generator=generator) * torch.logspace(0, -1.5, 12)
 y = x @ torch.randn(12, 1, generator=generator) + 0.02 * torch.randn(1024, 1, generator=generator)
 
+
+def to_ones(layer):
+    nn.init.ones_(layer.weight)
+
+
+def with_slope_penalty(model, batch):
+    inputs = batch[0].clone().requires_grad_()
+    (slopes,) = torch.autograd.grad((outputs := model(inputs)).sum(), inputs, create_graph=True)
+    return (outputs - batch[1]).square().mean() + 0.001 * slopes.square().mean()
+
+
 regression = Task(
     lambda: nn.Linear(12, 1, bias=False),
     lambda model, batch: (model(batch[0]) - batch[1]).square().mean(),
@@ -31,11 +42,15 @@ regression = Task(
     steps=24,
 )
 brief = dataclasses.replace(regression, steps=8)
+frozen = dataclasses.replace(brief, lr=2e-9, model=lambda: nn.Linear(12, 1, bias=False).apply(to_ones))
 overfits = dataclasses.replace(
     regression, train=Examples((x[:12], torch.randn(12, 1, generator=generator)), 12), steps=8
 )
 negative = dataclasses.replace(
     regression, loss=lambda model, batch: regression.loss(model, batch) - 50, validation=None, steps=8
+)
+derivative = dataclasses.replace(
+    brief, model=lambda: nn.Sequential(nn.BatchNorm1d(12), nn.Softplus(), nn.Linear(12, 1)), loss=with_slope_penalty
 )
 """
 

@@ -16,6 +16,7 @@ from lhopt_env.benchmarks.runs import SCORING_SEEDS, Outcome
 from lhopt_env.benchmarks.suites import SUITES
 from lhopt_env.benchmarks.tables import as_markdown
 from lhopt_env.cli import main
+from lhopt_env.tasks.job import Job
 
 
 def test_a_cached_run_is_timed_again(judge, policy_file, monkeypatch):
@@ -199,3 +200,71 @@ def test_a_short_ladder_gets_its_last_rung_only_where_a_run_beats_it(judge, monk
     (beaten,) = judge("regression", methods=("adamw-fresh",)).tasks
     assert beaten.ladder.budgets[-1] == 8
     assert 2 < beaten.methods["adamw-fresh"].speed_ups[1] < 4
+
+
+@pytest.fixture
+def losses_from(monkeypatch):
+    """Replaces training by a formula for each run's final loss."""
+    return lambda formula: monkeypatch.setattr(worker, "execute", lambda run, timed: (Outcome(formula(run)), None))
+
+
+def valley(run, best):
+    return 1 + 0.01 * math.log2(run.settings["lr"] / best) ** 2
+
+
+# Far above the ladder and far below it, every speed-up is clipped.
+@pytest.mark.parametrize("level", [100, 1, 0.001])
+@pytest.mark.parametrize("best", [1e-3 / 16, 1e-3 * 256])
+def test_on_one_task_the_best_single_rate_is_the_tuned_rate(judge, policy_file, losses_from, level, best):
+    losses_from(lambda run: level * valley(run, best) if run.kind == "lhopt" else valley(run, 8e-3) / run.budget**0.02)
+    (task,) = judge("brief", policy=str(policy_file), methods=("rule-single-rate", "rule-tuned")).tasks
+    assert task.no_speed_up is None
+    assert [entry.settings["lr"] for entry in task.methods.values()] == [best, best]
+
+
+def test_the_single_rate_is_found_from_a_start_that_diverges(judge, policy_file, losses_from):
+    def loss(run):
+        if run.kind == "lhopt":
+            return None if run.settings["lr"] > 1e-3 else valley(run, 1e-3 / 8)
+        return valley(run, 8e-3) / run.budget
+
+    losses_from(loss)
+    (task,) = judge("brief", policy=str(policy_file), methods=("rule-single-rate",)).tasks
+    assert task.methods["rule-single-rate"].settings["lr"] == 1e-3 / 8
+
+
+def test_adamw_is_tuned_from_a_rate_that_moves_no_weight(judge):
+    (task,) = judge("frozen", methods=("adamw",)).tasks
+    assert min(task.ladder.rates) > 0.01
+    assert task.ladder.losses[-1] < 0.1 * Job(worker.load_task(task.name), 2).validate()
+
+
+@pytest.mark.parametrize("seeds", [1, 2, 3])
+def test_fewer_seeds_are_held_to_adamw_on_the_same_seeds(judge, policy_file, losses_from, seeds):
+    # Each seed has a level of its own. The policy does what AdamW would in twice the steps.
+    def loss(run):
+        return 1.1**run.seed * (2**-0.5 if run.kind == "lhopt" else valley(run, 8e-3) * run.budget**-0.5)
+
+    losses_from(loss)
+    results = judge("brief", policy=str(policy_file), methods=("policy", "adamw"), seeds=seeds)
+    assert [row.speed_up.value for row in results.summary] == pytest.approx([2, 1])
+    assert [row.worst_loss.ratio for row in results.summary] == pytest.approx([2**-0.5, 1])
+
+
+def test_one_noisy_seed_does_not_cost_a_task_its_speed_up(judge, losses_from):
+    losses_from(lambda run: valley(run, 8e-3) / run.budget * (3 if (run.seed, run.budget) == (2, 0.5) else 1))
+    (task,) = judge("brief", methods=("adamw",), seeds=1).tasks
+    assert task.methods["adamw"].speed_ups == pytest.approx([1])
+
+
+def test_a_loss_ratio_is_not_taken_over_the_worst_seeds_alone(judge, policy_file, losses_from):
+    losses_from(lambda run: run.seed - 2.5 if run.kind == "lhopt" else valley(run, 8e-3))
+    (row,) = judge("brief", policy=str(policy_file), methods=("policy",)).summary
+    assert (row.loss_ratio, row.worst_loss, row.worst_overfit_loss) == (None, None, None)
+
+
+def test_a_loss_that_takes_a_derivative_is_judged(judge, policy_file):
+    methods = ("policy", "adamw", "schedule-free", "neutral", "weights-large", "policy-validated")
+    (task,) = judge("derivative", policy=str(policy_file), methods=methods, seeds=1).tasks
+    assert task.ladder.losses[-1] < task.ladder.losses[0]
+    assert all(0 < entry.loss_ratio.value < math.inf for entry in task.methods.values())

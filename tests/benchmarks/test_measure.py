@@ -76,6 +76,30 @@ def test_the_loss_ratio_is_over_the_1x_rung():
     assert POWER_LAW.loss_ratio(None) == math.inf
 
 
+@pytest.mark.parametrize(
+    ("losses", "reference", "expected"),
+    [
+        ((16, 8, 4, 2, 1, math.inf), 3, (24, 12, 6, 3, 1.5, math.inf)),
+        ((2, 1, 0, -1, -2), -1.5, (1.5, 0.5, -0.5, -1.5, -2.5)),
+        ((5, 4, 3, 2, 1), -1, (2, 1, 0, -1, -2)),
+        ((5, 4, 3, math.inf, 1), 2, (5, 4, 3, 2, 1)),
+    ],
+)
+def test_a_ladder_keeps_its_shape_at_another_level(losses, reference, expected):
+    assert ladder(*losses).through(reference).losses == expected
+
+
+def test_a_ladder_at_its_own_level_is_the_same_to_the_bit():
+    assert POWER_LAW.through(2.0) == POWER_LAW
+
+
+@pytest.mark.parametrize("at_one", [2, -2, math.inf])
+def test_the_excess_never_falls_as_the_loss_rises(at_one):
+    costs = [ladder(5, 4, 3, at_one).excess(loss) for loss in (-3, 0, 0.01, 2, 5, math.inf)]
+    assert costs == sorted(costs)
+    assert len(set(costs)) >= 5
+
+
 @pytest.mark.parametrize("values", [[[1, 2, 4]], [[0.5, 2], [2, 2], [1, 16]]])
 def test_the_interval_is_students_over_tasks_or_over_one_tasks_seeds(values):
     # The logs to base 2 are 0, 1 and 2, and t is 4.303 for two degrees of freedom.
