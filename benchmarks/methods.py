@@ -5,7 +5,7 @@ import math
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from statistics import fmean
+from statistics import fmean, geometric_mean
 from typing import Any
 
 import cloudpickle
@@ -138,7 +138,9 @@ async def _rule_single_rate(bench: Bench, task: str) -> Choice:
         shortfalls, losses = zip(*await asyncio.gather(*(on_task(name, index) for name in bench.tasks)), strict=True)
         return sum(shortfalls), sum(losses)
 
-    best, costs = await widen(cost, nearest_index(bench.first_rate(next(iter(bench.tasks)))))
+    # Far below the best rate, noise makes dips that would end the search. It starts where `rule-tuned` does on average.
+    tuned = await asyncio.gather(*map(bench.adamw, bench.tasks))
+    best, costs = await widen(cost, nearest_index(geometric_mean(choice.run.settings["lr"] for choice in tuned)))
     return Choice(at_rate(bench.steered(task, None), best), len(costs) * len(suite_of(task).tuning_seeds))
 
 

@@ -233,6 +233,16 @@ def test_the_single_rate_is_found_from_a_start_that_diverges(judge, policy_file,
     assert task.methods["rule-single-rate"].settings["lr"] == 1e-3 / 8
 
 
+def test_the_single_rate_does_not_stop_in_a_dip_far_from_adamws_best_rate(judge, policy_file, losses_from):
+    def loss(run):
+        dip = run.kind == "lhopt" and run.settings["lr"] == 8e-3
+        return (valley(run, 0.256) - 0.1 * dip) / run.budget
+
+    losses_from(loss)
+    (task,) = judge("brief", policy=str(policy_file), methods=("rule-single-rate",)).tasks
+    assert task.methods["rule-single-rate"].settings["lr"] == 0.256
+
+
 def test_adamw_is_tuned_from_a_rate_that_moves_no_weight(judge):
     (task,) = judge("frozen", methods=("adamw",)).tasks
     assert min(task.ladder.rates) > 0.01
