@@ -1,6 +1,6 @@
 """Which tasks a benchmark runs, and how thoroughly."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lhopt_env.benchmarks.measure import BUDGETS
 from lhopt_env.benchmarks.runs import SCORING_SEEDS, TUNING_SEEDS
@@ -34,9 +34,13 @@ SUITES = {
 }
 # For a user's own task. The peers that it leaves out need extra packages, and would double the time.
 OWN = Suite((), ("policy", "adamw-1e-3", "adamw", "muon"))
+# One run of this task takes as long as thirty of the others in its suite, so its last rung is made only when needed.
+EXCEPTIONS = {"wild-long": replace(SUITES["wild"], budgets=BUDGETS[:-1], start=2e-3)}
 
 
 def suite_of(task: str) -> Suite:
+    if task in EXCEPTIONS:
+        return EXCEPTIONS[task]
     return next((suite for suite in SUITES.values() if task in suite.tasks), OWN)
 
 

@@ -41,8 +41,6 @@ _WILD_DEVELOPMENT = {
     "discrete.fasttext": "A fastText classifier of WordNet's definitions.",
     "supervised.logistic": "Logistic regression from zeros on Fashion-MNIST.",
     "supervised.short": "24 steps of a ConvNet on Fashion-MNIST.",
-}
-_WILD_TEST = {
     "unlabelled.diffusion": "A denoising diffusion model of digits.",
     "unlabelled.contrastive": "SimCLR on Fashion-MNIST.",
     "fields.grid_field": "Feature grids with a small decoder, fitted to an image.",
@@ -53,6 +51,21 @@ _WILD_TEST = {
     "pretrained.distillation": "A small MLP that learns from a frozen teacher.",
     "reinforcement.policy_gradient": "REINFORCE on a vectorised control problem.",
     "pretrained.prompt": "Prompt tuning of a small frozen language model.",
+    "supervised.long": "30,000 steps of a small MLP, on small batches of fresh data.",
+}
+_WILD_TEST = {
+    "probabilistic.flow": "A normalising flow of Fashion-MNIST.",
+    "geometric.knowledge_graph": "Knowledge-graph embeddings.",
+    "geometric.splatting": "2D Gaussian splatting of an image.",
+    "scientific.neural_ode": "A neural ODE fitted to trajectories.",
+    "sequences.state_space": "A diagonal state-space model (S4D) that classifies sequences.",
+    "sequences.ctc": "Recognition of unaligned strings of digits, under the CTC loss.",
+    "sequences.spiking": "A spiking network with surrogate gradients.",
+    "scientific.neural_operator": "A Fourier neural operator.",
+    "probabilistic.gaussian_process": "A sparse variational Gaussian process.",
+    "probabilistic.survival": "Cox survival analysis.",
+    "scientific.potential": "An interatomic potential, trained on energies and forces.",
+    "scientific.kan": "A Kolmogorov-Arnold network.",
 }
 
 

@@ -9,12 +9,18 @@ from torch import Tensor, nn
 
 from lhopt_env.tasks import models
 from lhopt_env.tasks.examples import Examples, held_out
+from lhopt_env.tasks.suites import data
 from lhopt_env.tasks.task import Task
 
 
 def generator(seed: int) -> np.random.RandomState:
     """NumPy never changes these streams. Data computed from them in float64 rounds to the same float32 on any CPU."""
     return np.random.RandomState(seed)
+
+
+def recorded(values: np.ndarray) -> np.ndarray:
+    """To three decimals. Of millions of float64 values, one may lie so near a float32 tie that CPUs disagree on it."""
+    return values.round(3) + 0.0  # Adding zero drops the sign of a zero, which a hash of the bytes would see.
 
 
 def tensor(array: np.ndarray | Tensor) -> Tensor:
@@ -44,3 +50,10 @@ def digits() -> tuple[np.ndarray, np.ndarray]:
     images, labels = load_digits(return_X_y=True)
     order = generator(0).permutation(len(images))
     return images[order] / 16, labels[order]
+
+
+def thumbnails() -> tuple[Tensor, Tensor]:
+    """Fashion-MNIST at a side of 7: `[examples, 49]` whole grey levels from 0 to 255, and labels."""
+    images, labels = data.fashion("train")
+    sums = (4 * 255 * images).round().long().view(-1, 7, 2, 7, 2).sum((2, 4))
+    return sums.flatten(1) // 16, labels

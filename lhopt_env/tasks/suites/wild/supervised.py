@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from lhopt_env.tasks import models
 from lhopt_env.tasks.suites import data, networks
-from lhopt_env.tasks.suites.wild.shared import digits, generator, on_rows
+from lhopt_env.tasks.suites.wild.shared import digits, generator, on_rows, recorded
 from lhopt_env.tasks.task import Task
 
 classify = partial(on_rows, loss=models.classification_loss)
@@ -92,3 +92,14 @@ def forecast() -> Task:
     season = 0.4 * rng.rand(size, 1) * np.sin(phases) + 0.1 * rng.randn(size, 1) * np.cos(2 * phases)
     logs = 3 * rng.rand(size, 1) + 0.008 * rng.randn(size, 1) * times + season + 0.02 * rng.standard_t(4, season.shape)
     return on_rows(NBeats, np.exp(logs), held=2048, batch_size=32, steps=240)
+
+
+def long() -> Task:
+    """A noisy sum of plane waves, whose short ones take long to learn. No row is seen twice, even at 8x the steps."""
+    rng, waves, held, batch_size, steps = generator(10), 24, 4096, 8, 30_000
+    directions, phases = rng.randn(8, waves) * np.geomspace(0.5, 1.8, waves), rng.uniform(0, 2 * np.pi, waves)
+    heights, rows = np.arange(1, waves + 1) ** -0.5, rng.uniform(-1, 1, (held + 8 * steps * batch_size, 8))
+    signal = np.concatenate([np.sin(part @ directions + phases) @ heights for part in np.array_split(rows, 256)])
+    target = recorded(signal + 0.05 * rng.randn(len(rows)))[:, None]
+    network, loss = partial(models.mlp, [8, 256, 1]), models.regression_loss
+    return on_rows(network, rows, target, held=held, batch_size=batch_size, steps=steps, loss=loss)
