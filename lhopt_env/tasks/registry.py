@@ -12,6 +12,7 @@ import torch
 
 from lhopt_env.names import unknown
 from lhopt_env.references import is_reference, resolve
+from lhopt_env.tasks.diverse import DIVERSE_FAMILIES
 from lhopt_env.tasks.families import FAMILIES
 from lhopt_env.tasks.family import Family
 from lhopt_env.tasks.harder import HARDER_FAMILIES
@@ -21,7 +22,7 @@ from lhopt_env.tasks.task import Task
 from lhopt_env.tasks.unusual import UNUSUAL_FAMILIES
 
 TASKS: dict[str, Callable[[], Task]] = NAMED_TASKS | SUITE_TASKS
-ALL_FAMILIES = FAMILIES | HARDER_FAMILIES | UNUSUAL_FAMILIES
+ALL_FAMILIES = FAMILIES | HARDER_FAMILIES | UNUSUAL_FAMILIES | DIVERSE_FAMILIES
 # Each task of a benchmark has its peers tuned, which takes minutes.
 DRAWS_PER_FAMILY = 3
 

@@ -22,7 +22,11 @@ def test_a_named_task_learns(name):
 def test_a_family_varies_and_follows_its_seed(name):
     def draw(seed):
         task = ALL_FAMILIES[name](np.random.default_rng(seed))
-        return task.steps, task.lr, Job(task, 0).validate()
+        job = Job(task, 0)
+        # A model that starts at zero has the same loss on any data, but not the same gradient.
+        job.loss(job.next_batch()).backward()
+        gradient = sum(parameter.grad.norm().item() for parameter in job.model.parameters())
+        return task.steps, task.lr, gradient, job.validate()
 
     drawn = [draw(seed) for seed in range(4)]
     assert np.isfinite([loss for *_, loss in drawn]).all()

@@ -1,0 +1,163 @@
+"""Families whose gradients are uneven: heavy-tailed, mostly tiny, far from the optimum, very noisy or exact."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from lhopt_env.tasks.diverse.common import in_batches, in_one_batch, normal, table, uniform
+from lhopt_env.tasks.drawing import VALIDATION, Blueprint, log_uniform, noise, pick
+from lhopt_env.tasks.models import classification_loss, mlp, own_loss, regression_loss
+from lhopt_env.tasks.synthetic import CLASSES, ROWS
+from lhopt_env.tasks.task import Task
+
+_HORIZON = 6
+
+
+def _gaussian_loss(model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
+    means, log_scales = model(batch[0]).chunk(2, 1)
+    log_scales = log_scales.clamp(-7, 7)
+    return (((batch[1] - means) * (-log_scales).exp()).square() / 2 + log_scales).mean() + math.log(2 * math.pi) / 2
+
+
+def heteroscedastic(rng: np.random.Generator) -> Task:
+    """Regression of a mean and a log-scale, whose gradients grow as the model becomes sure."""
+    inputs, means, others = table(rng, 16)
+    # A typical scale below 0.25 would make the loss negative.
+    scales = log_uniform(rng, 0.3, 0.6) * (others[:, :4] * rng.uniform(0.3, 1.2)).exp()
+    data = (inputs, means[:, :4] * log_uniform(rng, 1, 10) + scales * normal(rng, ROWS, 4))
+    return in_batches("heteroscedastic", Blueprint(mlp, ((16, 32, 24, 8),)), _gaussian_loss, data, 32)
+
+
+def _deviance(model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
+    """Half the Poisson deviance. `batch[2]` is the loss of a perfect fit."""
+    log_rates = model(batch[0]).clamp(max=20)
+    return (log_rates.exp() - batch[1] * log_rates - batch[2]).mean()
+
+
+def counts(rng: np.random.Generator) -> Task:
+    """Poisson regression with an exponential link, on counts that range from mostly zero to thousands."""
+    inputs, targets, _ = table(rng, 16)
+    rates = (targets[:, :4] * rng.uniform(0.7, 1.6) + rng.uniform(-1.5, 3)).exp()
+    seen = torch.from_numpy(rng.poisson(rates.numpy())).float()
+    model = Blueprint(mlp, (pick(rng, ((16, 32, 4), (16, 24, 16, 4))),))
+    return in_batches("counts", model, _deviance, (inputs, seen, seen - torch.xlogy(seen, seen)), 32)
+
+
+def outliers(rng: np.random.Generator) -> Task:
+    """Squared error on training targets with heavy-tailed noise, of infinite variance in some draws."""
+    inputs, targets, _ = table(rng, 16)
+    sizes = torch.from_numpy(rng.standard_t(rng.uniform(1.3, 3), (ROWS, 1))).float()
+    # One outlier would be most of the validation loss.
+    sizes[:VALIDATION] = 0
+    data = (inputs, targets + sizes * noise(rng, targets, 0.1, 0.8))
+    return in_batches("outliers", Blueprint(mlp, ((16, 32, CLASSES),)), regression_loss, data, 16)
+
+
+def _binary_loss(model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
+    return F.binary_cross_entropy_with_logits(model(batch[0])[:, 0], batch[1])
+
+
+def rare_positives(rng: np.random.Generator) -> Task:
+    """Binary classifiers with 0.5 to 5% of positives, so that many batches have none."""
+    inputs, targets, _ = table(rng, 16)
+    scores = targets[:, int(rng.integers(CLASSES))]
+    scores = scores + noise(rng, scores, 0.05, 0.4)
+    labels = (scores > scores.quantile(1 - log_uniform(rng, 0.005, 0.05))).float()
+    model = Blueprint(mlp, ((16, 24, 12, 1),))
+    return in_batches("rare-positives", model, _binary_loss, (inputs, labels), 32, 4 * VALIDATION)
+
+
+def distant(rng: np.random.Generator) -> Task:
+    """Linear or shallow regression whose targets lie 10 to 300 from zero, so that the weights must travel far."""
+    inputs, targets, _ = table(rng, 16)
+    offset = log_uniform(rng, 10, 300)
+    spread = offset * log_uniform(rng, 0.02, 0.4)
+    targets = offset * (0.5 + uniform(rng, CLASSES)) + spread * (targets + noise(rng, targets, 0.03, 0.4))
+    shapes = (((16, CLASSES), nn.ReLU), ((16, 24, CLASSES), nn.ReLU), ((16, 24, CLASSES), nn.Tanh))
+    return in_batches("distant", Blueprint(mlp, pick(rng, shapes)), regression_loss, (inputs, targets), 32)
+
+
+def _weighted_loss(model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
+    return (batch[2] * (model(batch[0]) - batch[1]).square()).mean()
+
+
+def multitask(rng: np.random.Generator) -> Task:
+    """Each batch is from one of four tasks, which share a trunk and whose losses differ by 3 to 100 times."""
+    inputs, targets, _ = table(rng, 16)
+    # A row holds a whole batch, so that shuffling does not mix the tasks.
+    inputs, targets = (x.unflatten(0, (-1, 16)) for x in (inputs, targets + noise(rng, targets, 0.03, 0.4)))
+    scales = log_uniform(rng, 3, 100) ** torch.linspace(-0.5, 0.5, 4)
+    weights = torch.diag(scales).repeat_interleave(CLASSES // 4, 1)[torch.arange(len(inputs)) % 4, None]
+    model = Blueprint(mlp, ((16, 32, 24, CLASSES),))
+    return in_batches("multitask", model, _weighted_loss, (inputs, targets, weights), 1, VALIDATION // 16)
+
+
+class _Controller(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.policy, self.effort = mlp((4, 16, 2), nn.Tanh), nn.Buffer(torch.zeros(()))
+        self.drift, self.swing = nn.Buffer(torch.eye(4)), nn.Buffer(torch.zeros(4, 4))
+        self.motors = nn.Buffer(torch.zeros(2, 4))
+
+    def forward(self, state: Tensor, gusts: Tensor) -> Tensor:
+        costs = []
+        for gust in gusts.unbind(1):
+            action = self.policy(state)
+            state = state @ self.drift + state.sin() @ self.swing + action @ self.motors + gust
+            costs.append(state.square().mean() + self.effort * action.square().mean())
+        return torch.stack(costs).mean()
+
+
+def control(rng: np.random.Generator) -> Task:
+    """A controller is trained by backpropagation through six steps of an unstable discrete system."""
+    weights = {
+        "drift": torch.linalg.qr(normal(rng, 4, 4)).Q * rng.uniform(1, 1.4),
+        "swing": normal(rng, 4, 4) * log_uniform(rng, 0.03, 0.3),
+        "motors": normal(rng, 2, 4) * log_uniform(rng, 0.3, 1.5),
+        "effort": torch.tensor(log_uniform(rng, 0.003, 0.3)),
+    }
+    starts = normal(rng, ROWS, 4) * log_uniform(rng, 0.5, 2)
+    data = (starts, noise(rng, torch.empty(ROWS, _HORIZON, 4), 0.01, 0.2))
+    return in_batches("control", Blueprint(_Controller, (), weights=weights), own_loss, data, 16, VALIDATION // 2)
+
+
+def _reinforce(model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
+    """Its value is the expected regret. Its gradient is the score-function estimate from one sampled action."""
+    contexts, gumbels, rewards, regrets = batch
+    log_chances = model(contexts).log_softmax(1)
+    perturbed = log_chances.detach() + gumbels
+    chosen = (perturbed >= perturbed.amax(1, keepdim=True)).float()
+    surrogate = -(chosen * rewards * log_chances).sum(1).mean()
+    return (log_chances.detach().exp() * regrets).sum(1).mean() + (surrogate - surrogate.detach())
+
+
+def bandit(rng: np.random.Generator) -> Task:
+    """REINFORCE on a contextual bandit with noisy rewards and a poor baseline. A policy can collapse early."""
+    contexts, values, _ = table(rng, 16)
+    rewards = values + noise(rng, values, 0.1, 1) - rng.uniform(-0.5, 1.5)
+    gumbels = -(-uniform(rng, ROWS, CLASSES).clamp(min=1e-9).log()).log()
+    data = (contexts, gumbels, rewards, values.amax(1, keepdim=True) - values)
+    return in_batches("bandit", Blueprint(mlp, ((16, 32, CLASSES), nn.Tanh)), _reinforce, data, pick(rng, (16, 64)))
+
+
+def online(rng: np.random.Generator) -> Task:
+    """Classifiers that learn from one, two or four examples at a time."""
+    inputs, targets, _ = table(rng, 16)
+    data = (inputs, (targets + noise(rng, targets, 0.03, 0.4)).argmax(1))
+    return in_batches("online", Blueprint(mlp, ((16, 24, CLASSES),)), classification_loss, data, pick(rng, (1, 2, 4)))
+
+
+def exact(rng: np.random.Generator) -> Task:
+    """One whole batch of noiseless, ill-conditioned least squares, which one or two linear layers can solve."""
+    spectrum = log_uniform(rng, 2, 100) ** -torch.linspace(0, 1, 16)
+    inputs = normal(rng, 64 + 256, 16) * spectrum @ torch.linalg.qr(normal(rng, 16, 16)).Q
+    targets = inputs @ normal(rng, 16, 6) * log_uniform(rng, 0.1, 3) + normal(rng, 6)
+    model = Blueprint(mlp, (pick(rng, ((16, 6), (16, 12, 6))), nn.Identity))
+    return in_one_batch("exact", model, regression_loss, (inputs, targets), 64)
+
+
+KINDS = (heteroscedastic, counts, outliers, rare_positives, distant, multitask, control, bandit, online, exact)
