@@ -18,7 +18,7 @@ import ray
 from ray._private.runtime_env import packaging
 
 from lhopt_env.agents.process import Worker, WorkerLost, cores, perform, prepare_process
-from lhopt_env.references import is_reference
+from lhopt_env.references import file_of, is_reference
 
 # Ray waits for room without end. This leaves time for a lost node to be replaced.
 START_SECONDS = 600.0
@@ -119,7 +119,7 @@ def _excludes(folder: Path) -> list[str]:
 def _runtime_env(tasks: Sequence[Any]) -> dict[str, Any] | None:
     """Other nodes lack the user's files. Ray copies the folder that relative paths start from, unless a job has one."""
     of_job = json.loads(os.environ.get(_JOB, "{}")).get("runtime_env") or {}
-    if of_job.get("working_dir") or not any(is_reference(task) and not Path(task).is_absolute() for task in tasks):
+    if of_job.get("working_dir") or not any(is_reference(task) and not file_of(task).is_absolute() for task in tasks):
         return None
     return {"working_dir": ".", "excludes": [*(of_job.get("excludes") or ()), *_excludes(Path.cwd())]}
 

@@ -132,8 +132,8 @@ class TrainSettings(Recipe, Launch):
 
 
 def find_recipe(name: object) -> Path:
-    built_in = RECIPES / f"{name}.toml"
-    path = Path(str(name)) if Path(str(name)).is_file() or not built_in.is_file() else built_in
+    built_in, named = RECIPES / f"{name}.toml", Path(str(name)).expanduser()
+    path = named if named.is_file() or not built_in.is_file() else built_in
     if not path.is_file():
         known = ", ".join(sorted(recipe.stem for recipe in RECIPES.glob("*.toml")))
         raise FileNotFoundError(f"There is no recipe file {name!r}. The built-in recipes are: {known}.")

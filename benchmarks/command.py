@@ -25,7 +25,7 @@ from lhopt_env.devices import usable
 from lhopt_env.files import check_writable, write_atomically
 from lhopt_env.policy.agent import Agent
 from lhopt_env.policy.loading import load_agent
-from lhopt_env.references import is_reference
+from lhopt_env.references import file_of, is_reference
 from lhopt_env.settings import Settings
 from lhopt_env.tasks.registry import fixed_tasks
 from lhopt_env.tasks.suites.sources import cache_folder
@@ -118,7 +118,7 @@ def _prepare_output(settings: BenchSettings, tasks: list[str]) -> None:
 
 async def _judge(settings: BenchSettings, runner: Runner, tasks: list[str], methods: list[str], policy: Any) -> Results:
     descriptions = dict(zip(tasks, await asyncio.gather(*map(runner.open, tasks)), strict=True))
-    own = neighbours_hash(Path(settings.policy.rpartition(":")[0])) if is_reference(settings.policy) else ""
+    own = neighbours_hash(file_of(settings.policy)) if is_reference(settings.policy) else ""
     shared = Bench(runner, descriptions, policy, settings.seeds, source_hash() + own)
     judged = await asyncio.gather(*(judge_task(shared, task, methods, settings.wall_clock) for task in tasks))
     title = ", ".join(tasks) if settings.task else settings.suite or "standard"

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from lhopt_env.attach.modes import evaluated
 from lhopt_env.devices import gains_from_bfloat16
-from lhopt_env.tasks.job import evaluated
 
 # The recipes are part of each run's key, so that a change here invalidates the cached runs.
 SCHEDULE = {"warmup": 0.05, "clip": 1.0}

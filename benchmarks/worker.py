@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, replace
 from functools import cache
-from pathlib import Path
 
 from lhopt_env.benchmarks.fingerprint import Fingerprint, fingerprint
 from lhopt_env.benchmarks.peers import PEERS, RECIPES
 from lhopt_env.benchmarks.runs import Outcome, Run
 from lhopt_env.benchmarks.steered import play_agent, train_lhopt
 from lhopt_env.benchmarks.training import time_peer, train_peer
+from lhopt_env.references import file_of, is_reference
 from lhopt_env.tasks.job import Job
 from lhopt_env.tasks.registry import find_task
 from lhopt_env.tasks.task import Task
@@ -43,8 +43,7 @@ def load_task(name: str) -> Task:
 
 
 def describe(name: str) -> Description:
-    task, file = load_task(name), name.rpartition(":")[0]
-    source = Path(file).read_bytes() if file.endswith(".py") else b""
+    task, source = load_task(name), file_of(name).read_bytes() if is_reference(name) else b""
     weights = sum(weight.numel() for weight in Job(task, seed=0).model.parameters())
     return Description(task.steps, weights, task.lr, fingerprint(task, source))
 

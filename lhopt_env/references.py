@@ -13,6 +13,10 @@ def is_reference(value: object) -> TypeGuard[str]:
     return isinstance(value, str) and ".py:" in value
 
 
+def file_of(reference: str) -> Path:
+    return Path(reference.rpartition(":")[0]).expanduser()
+
+
 @cache
 def _run_file(path: Path, modified: int) -> dict[str, Any]:
     # As for a script, the file may import its neighbours.
@@ -23,8 +27,7 @@ def _run_file(path: Path, modified: int) -> dict[str, Any]:
 
 def resolve(reference: str, kind: str) -> Any:
     """The object that "file.py:name" names. `kind` says what it is for, such as "task", in errors."""
-    file, _, name = reference.rpartition(":")
-    path = Path(file).resolve()
+    (file, _, name), path = reference.rpartition(":"), file_of(reference).resolve()
     if not path.is_file():
         raise FileNotFoundError(f"There is no file {file!r}, which the {kind} {reference!r} names.")
     found = _run_file(path, path.stat().st_mtime_ns)

@@ -1,8 +1,9 @@
 """The base of all settings: one declaration serves keywords, recipe keys and command-line flags."""
 
+from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, ValidationError, field_validator, model_validator
 
 from lhopt_env.names import unknown
 
@@ -19,6 +20,12 @@ class Settings(BaseModel):
             if key not in cls.model_fields:
                 raise unknown("setting", key, cls.model_fields)
         return values
+
+    @field_validator("*")
+    @classmethod
+    def _in_home(cls, value: Any) -> Any:
+        """No shell expands a path in a recipe, or one after an equals sign."""
+        return value.expanduser() if isinstance(value, Path) else value
 
     @classmethod
     def parse(cls, **values: Any) -> Self:

@@ -1,7 +1,7 @@
 """Fingerprints of the examples that a model is given, so that a run can tell when its data repeats."""
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Any
 
@@ -86,6 +86,15 @@ class Inputs(HookOwner):
         """`[examples]`: the fingerprints of what the model was first given since the last call."""
         arguments, self._arguments = self._arguments, None
         return fingerprints(arguments)
+
+    @contextmanager
+    def ignoring(self) -> Iterator[None]:
+        """Passes inside are no training passes, even if they take a derivative."""
+        arguments = self._arguments
+        try:
+            yield
+        finally:
+            self._arguments = arguments
 
     def peek(self, forward: Callable[[], object]) -> Tensor:
         """`take` for a pass that runs only until it reaches the model."""

@@ -6,7 +6,7 @@ import math
 import operator
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
@@ -338,7 +338,8 @@ class LHOpt(torch.optim.Optimizer):
     def _decide(self) -> None:
         self._check_groups()
         core, group = self._core, self._group
-        validation = self._evaluation.before_decision()
+        with nullcontext() if self._inputs is None else self._inputs.ignoring():
+            validation = self._evaluation.before_decision()
         if group is not None:
             core.trends.loss.pool(group.ranks)
         observation, moves = core.observe()[0], np.zeros(len(core.hyper.actions))

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lhopt_env.attach.modes import in_mode
+from lhopt_env.attach.modes import evaluated, in_mode
 from lhopt_env.observers.ranks import Ranks
 from lhopt_env.observers.shards import is_sharded
 
@@ -30,10 +30,10 @@ def as_number(value: Any) -> float:
 
 @contextmanager
 def _undisturbed(model: nn.Module | None, device: torch.device) -> Iterator[None]:
-    """Evaluation mode, no gradients, and the same random numbers each time. All are as they were afterwards."""
+    """Evaluation mode, and the same random numbers each time. All are as they were afterwards."""
     numpy, python = np.random.get_state(), random.getstate()  # noqa: NPY002
     devices = [] if device.type == "cpu" else [device]
-    with torch.no_grad(), torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"):
+    with torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"):
         try:
             torch.default_generator.manual_seed(0)
             for each in devices:
@@ -67,9 +67,11 @@ class Validator:
         return allowed if ranks is None else bool(ranks.first(np.array([allowed]))[0])
 
     def __call__(self, device: torch.device) -> float:
-        began = time.perf_counter()
-        with _undisturbed(self._model, device):
-            value = as_number(self._function())
+        def validate() -> float:
+            with _undisturbed(self._model, device):
+                return as_number(self._function())
+
+        began, value = time.perf_counter(), evaluated(validate)
         self._began = self._began if self._seconds else began
         self._seconds.append(time.perf_counter() - began)
         return value

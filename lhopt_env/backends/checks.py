@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
-from lhopt_env.attach.modes import in_mode
+from lhopt_env.attach.modes import evaluated, in_mode
 from lhopt_env.backends.base import CannotStack
 from lhopt_env.backends.description import describe, difference
 from lhopt_env.backends.tracing import Pass, failure_means_cannot_stack, unfused
-from lhopt_env.tasks.job import compute_loss, evaluated
+from lhopt_env.tasks.job import compute_loss
 from lhopt_env.tasks.randomness import Purpose, Randomness
 from lhopt_env.tasks.task import Task
 

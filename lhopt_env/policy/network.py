@@ -152,7 +152,8 @@ class Policy(Agent):
         }
 
     def save(self, path: str | Path) -> None:
-        write_atomically(Path(path), safetensors.numpy.save(self.weights, {"lhopt": json.dumps(self._description())}))
+        content = safetensors.numpy.save(self.weights, {"lhopt": json.dumps(self._description())})
+        write_atomically(Path(path).expanduser(), content)
 
     @classmethod
     def load(cls, source: str | Path = "default", **own: Any) -> Self:
@@ -161,7 +162,7 @@ class Policy(Agent):
         A file holds only the names of a user's own objects. Pass them again as `rule=`, `actions=` or `observers=`.
         """
         name = DEFAULT if source == "default" else source
-        path = SHIPPED / f"{name}.safetensors" if name in shipped_names() else Path(source)
+        path = SHIPPED / f"{name}.safetensors" if name in shipped_names() else Path(source).expanduser()
         if not path.is_file():
             if path.suffix or len(path.parts) > 1 or path.is_dir():
                 raise FileNotFoundError(f"There is no policy file at {str(path)!r}.")

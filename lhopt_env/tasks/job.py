@@ -1,24 +1,19 @@
 """A task under one seed: its model, its batches and its losses, with no optimiser."""
 
 import math
-import re
 from collections.abc import Callable, Iterator
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from lhopt_env.attach.modes import in_mode
+from lhopt_env.attach.modes import evaluated, in_mode
 from lhopt_env.tasks.copying import Memo, copy_model_state, copy_only
 from lhopt_env.tasks.examples import as_examples
 from lhopt_env.tasks.feeds import make_feed, no_batches, to_device
 from lhopt_env.tasks.randomness import Purpose, Randomness, stream
 from lhopt_env.tasks.task import Task
-
-T = TypeVar("T")
-# Autograd has no class for the errors that it raises when a derivative is asked of what has no graph.
-_NEEDS_GRAPH = re.compile(r"requires?[ _]grad|used in the graph")
 
 
 def build_model(task: Task, device: torch.device) -> nn.Module:
@@ -40,18 +35,6 @@ def compute_loss(task: Task, model: nn.Module, batch: Any, device: torch.device)
         got = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
         raise ValueError(f"Task.loss must return a scalar tensor, not {got}. Reduce it, for example with .mean().")
     return loss.reshape(()) if loss.ndim else loss
-
-
-def evaluated(compute: Callable[[], T]) -> T:
-    """`compute()` without a graph. If it takes a derivative, which needs one, it is called again with a graph."""
-    try:
-        with torch.no_grad():
-            return compute()
-    except RuntimeError as error:
-        if not _NEEDS_GRAPH.search(str(error)):
-            raise
-    with torch.inference_mode(False), torch.enable_grad():
-        return compute()
 
 
 def validation_batches(task: Task) -> Iterator[Any]:

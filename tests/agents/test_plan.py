@@ -9,6 +9,7 @@ from lhopt_env import Policy
 from lhopt_env.agents.plan import make_plan
 from lhopt_env.agents.recipe import RECIPES
 from lhopt_env.cli import main
+from lhopt_env.tasks.registry import find_task
 
 RELEASED = Path(__file__).with_name("released") / "checkpoint-1.pt"
 
@@ -98,3 +99,12 @@ def test_bad_checkpoints_get_one_line_and_are_left_alone(mine, capsys, content, 
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert (mine / "checkpoint.pt").read_bytes() == content
+
+
+def test_a_tilde_means_the_home_folder_wherever_a_path_is_given(mine, monkeypatch):
+    monkeypatch.setenv("HOME", str(mine))
+    Policy.load("adamw").save("~/start.safetensors")
+    (mine / "r.toml").write_text('out = "~/runs"\nstart_from = "~/start.safetensors"\ntask = "~/mine.py:bowl"')
+    settings = make_plan({"recipe": "~/r.toml"}).settings
+    assert (settings.out, settings.rule, find_task(settings.task[0]).steps) == (mine / "runs", "adamw", 8)
+    assert not (mine / "~").exists()

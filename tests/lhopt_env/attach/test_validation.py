@@ -342,3 +342,26 @@ def test_bad_validation_is_named():
 def test_a_validation_loss_that_is_never_finite_is_announced():
     with pytest.warns(UserWarning, match="No validation loss has been finite"):
         LHOpt(torch.nn.Linear(2, 1), 10).report(float("nan"))
+
+
+def test_a_validation_may_take_a_derivative_and_its_points_are_no_training_examples():
+    torch.manual_seed(0)
+    model, held, found = nn.Sequential(nn.Linear(1, 8), nn.Tanh(), nn.Linear(8, 1)), torch.randn(64, 1), []
+
+    def residual(t):
+        t = t.clone().requires_grad_()
+        (slope,) = torch.autograd.grad(model(t).sum(), t, create_graph=True)
+        return (slope - t.cos()).square().mean()
+
+    def validate():
+        found.append(residual(held).item())
+        return found[-1]
+
+    optimizer = LHOpt(model, 60, validate=validate, validation_share=1)
+    for t in torch.randn(60, 16, 1):
+        residual(t).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert residual(held).item() == pytest.approx(min(found), rel=1e-4)
+    assert min(found) < found[0] / 3
+    assert not any(entry["observation"]["log-planned-passes"] for entry in optimizer.history)
