@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lhopt_env import Guard, LHOpt, Monitor, Task
-from lhopt_env.observers.trackers import DEFAULT_TRACKERS
+from lhopt_env.observers.trackers import CARD_TRACKERS
 from lhopt_env.policy.settings import RULE_NAMES
 
 stand_in = runpy.run_path(str(Path(__file__).with_name("stand_in.py")))
@@ -60,7 +60,7 @@ def test_the_stand_in_is_strict():
     [
         *({"rule": rule} for rule in RULE_NAMES),
         {"rule": torch.optim.RMSprop},
-        {"clipping": "value", "observers": (*DEFAULT_TRACKERS, "log-second-over-sixth-moment", "activations")},
+        {"clipping": "value", "observers": (*CARD_TRACKERS, "log-second-over-sixth-moment", "activations")},
     ],
     ids=str,
 )

@@ -40,7 +40,7 @@ def train(optimizer, model, batches, steps):
 
 def start(model=None):
     model = model or nn.Sequential(nn.Linear(5, 64))
-    return LHOpt(model, 300, policy=None, observers=OBSERVERS), model
+    return LHOpt(model, 300, policy=None, observers=OBSERVERS, tensor_observers=(), tensor_actions=()), model
 
 
 @pytest.mark.parametrize("batches", [shuffled, with_replacement])
