@@ -24,7 +24,7 @@ class Recipe(PolicySettings):
     """All that decides what is learned."""
 
     task: tuple[Any, ...] | dict[Any, Any] = ()
-    """Tasks, families or file.py:name to train on. End one in =2 to double its share. By default all families."""
+    """Tasks, families or file.py:name to train on. End one in =2 to double its share. By default LHOpt-v0's."""
     focus: float = Field(0.0, ge=0, le=1000)
     """Draw an entry of task up to 1 + this times as often, where the policy trails the yardsticks."""
     yardsticks: int = Field(1, ge=1, le=99)

@@ -1,7 +1,7 @@
 """The gradients of one member, from the task's own model and plain autograd."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -85,8 +85,5 @@ class Single(Backend):
         return self._model_weights.holding(average)
 
     def validate(self) -> np.ndarray:
-        loss = self._job.validate()
-        if self._inputs is not None:
-            # A loss that takes a derivative is validated with a graph, which the hook takes for a training pass.
-            self._inputs.take()
-        return np.array([loss])
+        with nullcontext() if self._inputs is None else self._inputs.ignoring():
+            return np.array([self._job.validate()])
