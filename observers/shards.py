@@ -88,6 +88,8 @@ class Shard:
         """The `DTensor` of which `piece` is this rank's part. Nothing is sent."""
         from torch.distributed.tensor import DTensor
 
+        # A `DTensor` around an empty view with an offset cannot be copied.
+        piece = piece if piece.numel() else piece.new_empty(piece.shape)
         return DTensor.from_local(piece, self.mesh, self._placements, shape=self.shape, stride=self._stride)
 
     def whole(self, piece: Tensor) -> Tensor:

@@ -32,6 +32,9 @@ FIRST_REFRESHES = 4
 UPDATE_RMS = 0.2
 # The usual size of the momentum is averaged over this much longer a time than the momentum itself.
 USUAL_MIX = 1 / 5
+# A dead unit's state would decay into denormal numbers, on which a CPU's products are many times slower. So at each
+# refresh, state below the first of these counts as zero, and so does an entry below the second of its Gram's mean.
+NEGLIGIBLE, NEGLIGIBLE_SHARE = 1e-30, 1e-12
 
 
 def inverse_root(matrices: Tensor) -> Tensor:
@@ -116,6 +119,7 @@ class Side(NamedTuple):
     def root(self, gram: Tensor, count: Tensor) -> Tensor:
         blocks = gram.view(-1, self.blocks, self.size, self.size)
         mean = blocks.diagonal(dim1=2, dim2=3).mean((1, 2)).clamp_(min=1e-36)
+        blocks = blocks * (blocks.abs() > NEGLIGIBLE_SHARE * mean[:, None, None, None])
         # The first few gradients span few directions, and say nothing of the others.
         seen = count[..., None, None]
         damping = torch.eye(self.size, dtype=gram.dtype, device=gram.device) * (DAMPING + 0.5 / seen**2)
@@ -223,6 +227,8 @@ class Shampoo(Rule):
                 np.repeat(context.counts, self.matrices)[stale := np.repeat(stale, self.matrices), None], each
             )
             rows = upload(np.flatnonzero(stale), each.device)
+            for tensor in (state["momentum"], *tensors[2:]):
+                tensor.masked_fill_(tensor.abs() < NEGLIGIBLE, 0)
             with exact_products():
                 for side, root, gram in zip(sides, tensors[:2], tensors[2:], strict=True):
                     # Which blocks dominate depends on their values, and a compiled function cannot branch on those.

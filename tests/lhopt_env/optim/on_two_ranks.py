@@ -369,7 +369,7 @@ def check_a_sharded_run_resumes_after_freezing_and_with_a_torch_rule():
 
 def check_a_sharded_run_resumes_from_inside_the_average():
     model, other = build("fsdp"), build("fsdp")
-    optimizer, second = (LHOpt(m, policy=None) for m in (model, other))
+    optimizer, second = (LHOpt(m) for m in (model, other))
     train(model, optimizer, "fsdp", range(9))
     with optimizer.averaged():
         kept, state = copy.deepcopy(get_state_dict(model, optimizer))

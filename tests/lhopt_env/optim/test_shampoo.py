@@ -61,3 +61,15 @@ def test_the_roots_are_right_when_one_block_outweighs_the_others(others):
     for root, gram in zip(found, grams / grams.diagonal(0, 1, 2).mean(), strict=True):
         expected = exact_root(gram + DAMPING * np.eye(size))
         assert np.linalg.norm(root - expected) < 0.05 * np.linalg.norm(expected)
+
+
+def test_a_dead_unit_leaves_no_denormal_number_in_the_state():
+    torch.manual_seed(0)
+    weight = torch.nn.Parameter(torch.randn(6, 5))
+    optimizer = LHOpt([weight], policy=None, rule="shampoo", momentum=0.7, refresh_steps=10)
+    for step in range(330):
+        weight.grad = torch.randn(6, 5) * torch.tensor([[1.0]] * 5 + [[1e-16 * (step < 20)]])
+        optimizer.step()
+        for name, values in optimizer.state[weight].items():
+            assert not ((values != 0) & (values.abs() < torch.finfo().tiny)).any(), (step, name)
+    assert not optimizer.state[weight]["momentum"].view(6, 5)[5].any()
