@@ -23,7 +23,7 @@ def run(*command, **options):
     return subprocess.run(command, check=True, capture_output=True, text=True, **options).stdout
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_an_install_holds_every_file_and_leaves_users_their_names(tmp_path, source):
     clone, site, project = tmp_path / "clone", tmp_path / "site", tmp_path / "project"
     for name in ("lhopt_env", *INNER):

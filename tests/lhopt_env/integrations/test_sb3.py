@@ -75,7 +75,7 @@ def test_ranks_are_paid_when_a_cohort_ends_and_a_diverged_member_waits_for_that(
     assert [envs.step(np.full((10, 1), 3)) for _ in range(7)][-1][3][0]["steps"] == 16
 
 
-@pytest.mark.parametrize("wrapper", [VecMonitor, CohortRanks])
+@pytest.mark.parametrize("wrapper", [pytest.param(VecMonitor, marks=pytest.mark.slow), CohortRanks])
 def test_ppo_learns_to_raise_a_rate_that_is_far_too_low(wrapper):
     """From 1e-4 the weights cannot reach the minimum, so the best first move is the largest: four times."""
     task = lhopt_env.Task(lambda: Quadratic(torch.ones(4)), own_loss, [[torch.zeros(1, 4)]], steps=10, lr=1e-4)
