@@ -144,6 +144,30 @@ def bandit(rng: np.random.Generator) -> Task:
     return in_batches("bandit", Blueprint(mlp, ((16, 32, CLASSES), nn.Tanh)), _reinforce, data, pick(rng, (16, 64)))
 
 
+class _GaussianPolicy(nn.Module):
+    """The loss has the value of the mean cost, and the gradient of the score-function estimate."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.mean, self.log_deviation = mlp((16, 24, CLASSES), nn.Tanh), nn.Parameter(torch.zeros(CLASSES))
+
+    def forward(self, contexts: Tensor, wanted: Tensor, draws: Tensor) -> Tensor:
+        means, deviation = self.mean(contexts), self.log_deviation.clamp(min=-12).exp()
+        actions = (means + deviation * draws).detach()
+        costs = (actions - wanted).abs().mean(1)
+        excess = costs - costs.mean()
+        log_chances = (-((actions - means) / deviation).square() / 2 - deviation.log()).sum(1)
+        surrogate = (excess / (excess.square().mean() + 1e-12).sqrt() * log_chances).mean()
+        return costs.mean() + (surrogate - surrogate.detach())
+
+
+def exploration(rng: np.random.Generator) -> Task:
+    """REINFORCE with a learned amount of exploration. The loss always wants less, and learning stops without it."""
+    contexts, wanted, _ = table(rng, 16)
+    data = (contexts, wanted * log_uniform(rng, 0.1, 1), normal(rng, ROWS, CLASSES))
+    return in_batches("exploration", Blueprint(_GaussianPolicy, ()), own_loss, data, 64)
+
+
 def online(rng: np.random.Generator) -> Task:
     """Classifiers that learn from one, two or four examples at a time."""
     inputs, targets, _ = table(rng, 16)
@@ -160,4 +184,16 @@ def exact(rng: np.random.Generator) -> Task:
     return in_one_batch("exact", model, regression_loss, (inputs, targets), 64)
 
 
-KINDS = (heteroscedastic, counts, outliers, rare_positives, distant, multitask, control, bandit, online, exact)
+KINDS = (
+    heteroscedastic,
+    counts,
+    outliers,
+    rare_positives,
+    distant,
+    multitask,
+    control,
+    bandit,
+    exploration,
+    online,
+    exact,
+)
