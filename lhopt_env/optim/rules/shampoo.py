@@ -35,6 +35,8 @@ USUAL_MIX = 1 / 5
 # A dead unit's state would decay into denormal numbers, on which a CPU's products are many times slower. So at each
 # refresh, state below the first of these counts as zero, and so does an entry below the second of its Gram's mean.
 NEGLIGIBLE, NEGLIGIBLE_SHARE = 1e-30, 1e-12
+# A Gram matrix that has lost such entries may be indefinite. At this mean or more, the damping makes up for that.
+SMALLEST_MEAN = 10 * LARGEST_BLOCK * NEGLIGIBLE / DAMPING
 
 
 def inverse_root(matrices: Tensor) -> Tensor:
@@ -118,7 +120,7 @@ class Side(NamedTuple):
 
     def root(self, gram: Tensor, count: Tensor) -> Tensor:
         blocks = gram.view(-1, self.blocks, self.size, self.size)
-        mean = blocks.diagonal(dim1=2, dim2=3).mean((1, 2)).clamp_(min=1e-36)
+        mean = blocks.diagonal(dim1=2, dim2=3).mean((1, 2)).clamp_(min=SMALLEST_MEAN)
         blocks = blocks * (blocks.abs() > NEGLIGIBLE_SHARE * mean[:, None, None, None])
         # The first few gradients span few directions, and say nothing of the others.
         seen = count[..., None, None]

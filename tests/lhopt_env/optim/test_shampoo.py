@@ -63,6 +63,18 @@ def test_the_roots_are_right_when_one_block_outweighs_the_others(others):
         assert np.linalg.norm(root - expected) < 0.05 * np.linalg.norm(expected)
 
 
+def test_gradients_that_vanish_in_some_layers_give_steps_of_the_usual_size():
+    torch.manual_seed(0)
+    sizes = torch.logspace(0, -20, 121)
+    weights = [torch.nn.Parameter(torch.zeros(8, 8)) for _ in sizes]
+    optimizer = LHOpt(weights, policy=None, rule="shampoo", lr=1.0, weight_decay=0.0)
+    for _ in range(5):
+        for weight, size in zip(weights, sizes, strict=True):
+            weight.grad = size * torch.randn(8, 1) * torch.randn(8)
+        optimizer.step()
+    assert all(weight.square().mean().sqrt() <= 5 * 0.2 for weight in weights)
+
+
 def test_a_dead_unit_leaves_no_denormal_number_in_the_state():
     torch.manual_seed(0)
     weight = torch.nn.Parameter(torch.randn(6, 5))
