@@ -126,6 +126,7 @@ def test_every_worker_has_its_core_and_its_gpu_on_one_node(nodes, count, expecte
     assert on_ray._fit([{"CPU": cpus, "GPU": gpus} for cpus, gpus in nodes], count, needs_gpu=True) == expected
 
 
+@pytest.mark.slow
 class TestOnTwoNodes:
     @pytest.fixture(scope="class")
     @staticmethod
@@ -162,7 +163,6 @@ class TestOnTwoNodes:
             with pytest.raises(ValueError, match="must be 'cuda', not 'cuda:1'"):
                 on_ray._plan(address, 1, "cuda:1")
 
-    @pytest.mark.slow
     def test_all_workers_of_a_gpu_start_beside_it_and_one_too_many_is_lost(self, address, mine, monkeypatch):
         write(mine, {".gitignore": "data", "data": "mine"})
         job = pack(lambda: (ray.get_gpu_ids(), Path("data").read_text()), ())

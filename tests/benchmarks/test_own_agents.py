@@ -74,6 +74,7 @@ def rate_moves(entry):
     return [made["moves"][0] for made in entry["runs"][0]["outcome"]["decisions"]]
 
 
+@pytest.mark.slow
 def test_an_agent_with_memory_and_a_tracker_reaches_a_worker_with_its_controls(agents, tmp_path):
     flags = ["--policy", f"{agents}:Counting", "--task", f"{agents}:family", "--methods", "policy", "controls"]
     assert main(["bench", *flags, "--workers", "1", "--no-wall-clock", "--out", str(tmp_path / "out")]) == 0

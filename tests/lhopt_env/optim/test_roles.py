@@ -1,6 +1,6 @@
 """Every set of roles trains, whether the others are missing or frozen."""
 
-from itertools import combinations
+from itertools import combinations, product
 
 import pytest
 import torch
@@ -47,8 +47,14 @@ def left_after_training(rule, learning, present, zeros=False):
     return sum(model.errors(learning, torch.eye(8))).item() / first
 
 
-@pytest.mark.parametrize("rule", ["shampoo", "muon", "adamw"])
-@pytest.mark.parametrize("roles", SUBSETS, ids="+".join)
+def cases():
+    """With the other rules, the sets of two and three roles are left to the slow tests."""
+    for rule, roles in product(("shampoo", "muon", "adamw"), SUBSETS):
+        marks = [pytest.mark.slow] * (rule != "shampoo" and len(roles) in (2, 3))
+        yield pytest.param(rule, roles, marks=marks, id=f"{'+'.join(roles)}-{rule}")
+
+
+@pytest.mark.parametrize(("rule", "roles"), list(cases()))
 def test_every_set_of_roles_trains(rule, roles):
     assert left_after_training(rule, roles, present=roles) < 0.05
     assert left_after_training(rule, roles, present=ROLES) < 0.05
