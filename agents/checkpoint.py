@@ -3,7 +3,7 @@
 import io
 import json
 import zipfile
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,13 @@ import numpy as np
 import torch
 
 from lhopt_env.agents.learner import Learner
+from lhopt_env.agents.migration import from_format_1, from_format_2
 from lhopt_env.agents.recipe import Recipe
 from lhopt_env.files import write_atomically
-from lhopt_env.policy.network import Policy
 from lhopt_env.policy.own import OWN, dump
 
-FORMAT = 2
+FORMAT = 3
+STAGES = "stages"
 CHECKPOINT, POLICY, SUMMARY, START = "checkpoint.pt", "policy.safetensors", "summary.json", "start.safetensors"
 
 
@@ -32,9 +33,11 @@ class Tally:
     """Cohorts whose worker died or hung."""
     calibrated: bool = False
     gain: float = 0.0
-    """A running mean of log(the best yardstick's final loss / the policy's)."""
-    trailing: dict[str, float] = field(default_factory=dict)
-    """For each entry of the mixture, a running share of the cohorts in which that gain was negative."""
+    """A running mean of log(the final loss with no moves / that with the policy's)."""
+    updated_at: int = 0
+    """The cohorts before the last update."""
+    stage: int = 0
+    """The tenths of the budget that were spent when a policy was last kept in `STAGES`."""
     comparison: dict[str, Any] | None = None
     """The finished policy against the one that it started from."""
 
@@ -45,13 +48,12 @@ def save(out: Path, recipe: Recipe, references: dict[str, list[str]], learner: L
         "recipe": dump(recipe, (*OWN, "task")),
         "references": references,
         "tally": asdict(tally),
-        "network": learner.policy.state_dict(),
-        "optimizer": learner.policy.optimizer.state_dict(),
+        "learner": learner.state_dict(),
     }
     content = io.BytesIO()
     torch.save(state, content)
     write_atomically(out / CHECKPOINT, content.getvalue())
-    Policy(recipe.policy_settings(), learner.policy.export()).save(out / POLICY)
+    learner.export().save(out / POLICY)
     summary = {"format": FORMAT, **asdict(tally), "recipe": state["recipe"]}
     write_atomically(out / SUMMARY, json.dumps(summary, indent=2, default=np.generic.item).encode())
 
@@ -76,12 +78,11 @@ def load(out: Path) -> dict[str, Any]:
         content.seek(0)
         state = torch.load(content, weights_only=True)
         version = int(dict(state)["format"])
-        if version == 1:
-            # As for a policy file of that format.
-            state |= {"references": {}, "recipe": {"stand_ins": True} | state["recipe"]}
+        if version < FORMAT:
+            state = from_format_2(from_format_1(state) if version == 1 else state)
         if version <= FORMAT:
             Tally(**state["tally"])
-            state = {key: dict(state[key]) for key in ("recipe", "references", "tally", "network", "optimizer")}
+            state = {key: dict(state[key]) for key in ("recipe", "references", "tally", "learner")}
     except Exception:
         raise damaged(out) from None
     if version > FORMAT:

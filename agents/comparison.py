@@ -10,16 +10,16 @@ from lhopt_env.agents.episodes import TRAINING_SEEDS
 from lhopt_env.agents.recipe import Recipe
 from lhopt_env.agents.rollout import play
 from lhopt_env.policy.network import Policy
-from lhopt_env.tasks.registry import task_source
-from lhopt_env.tasks.task import Task
+from lhopt_env.tasks.registry import draw, task_source
 
 
 def _gain(recipe: Recipe, device: str, start: Policy, trained: Policy, index: int) -> float:
     """log(the start's final loss / the trained policy's), on the same task, weights and batches."""
     seed = TRAINING_SEEDS + index
-    keywords = recipe.job_keywords(device) | {"update_cost": np.random.default_rng(seed).choice(recipe.update_costs)}
-    source = task_source(keywords["task"])
-    keywords["task"] = source if isinstance(source, Task) else source.draw(seed)
+    keywords = recipe.job_keywords(device) | recipe.draw(np.random.default_rng(seed))
+    # Each policy is judged under its own rule.
+    keywords.pop("rule", None)
+    keywords["task"] = draw(task_source(keywords["task"]), seed)
     return play(agent=trained, seed=seed, **keywords).score - play(agent=start, seed=seed, **keywords).score
 
 

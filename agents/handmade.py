@@ -23,7 +23,7 @@ class Handmade:
 
 
 def _move_rate(settings: EnvSettings, log_factor: float) -> np.ndarray:
-    return np.array([log_factor if name == "lr" else 0.0 for name in settings.action_names])
+    return np.array([log_factor if name == "lr" else 0.0 for name in Spaces(settings).action_names])
 
 
 def neutral(settings: EnvSettings, budget: int, seed: int) -> Decide:
@@ -40,7 +40,7 @@ def random(settings: EnvSettings, budget: int, seed: int) -> Decide:
 
 def cosine(settings: EnvSettings, budget: int, seed: int) -> Decide:
     """Follows half a cosine from the starting rate to zero, taken at the middle of each window."""
-    ends = Windows(budget, settings.decisions, settings.update_cost).ends / budget
+    ends = Windows(budget, settings).ends / budget
     levels = np.cos(np.pi / 2 * (ends[:-1] + ends[1:]) / 2).clip(1e-3) ** 2
     moves = iter(np.diff(np.log(levels), prepend=0))
     return lambda observation, info: _move_rate(settings, next(moves))

@@ -1,6 +1,7 @@
 """Stable-Baselines3's PPO, fed with whole cohorts of episodes that workers played."""
 
 from collections.abc import Generator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,119 +10,154 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.type_aliases import RolloutBufferSamples
+from stable_baselines3.common.utils import FloatSchedule
 
-from lhopt_env.agents.episodes import STANDING_ENTRIES, Episodes
-from lhopt_env.agents.network import CohortPolicy, inputs
+from lhopt_env.agents.episodes import MEASURING, Episodes
+from lhopt_env.agents.exploring import ExploringActor, Weights, as_tensors
 from lhopt_env.agents.recipe import Recipe
-from lhopt_env.agents.teacher import Teacher, bell
-from lhopt_env.policy.layout import Layout
-from lhopt_env.policy.network import TENSOR
+from lhopt_env.policy.actor import TENSOR
+from lhopt_env.policy.layers import Design
+from lhopt_env.policy.network import Policy
 
-MINIBATCHES = 6
-IMITATION_STEPS, IMITATION_COPIES = 12_000, 6
+MINIBATCHES, CLIP_RANGE = 4, 0.3
+# PPO's rate falls over this last share of the budget, and ends at that share of its start.
+COOL_DOWN, LAST_RATE = 0.6, 0.05
+# The policy that is delivered is the mean over about this last share of the updates, which cancels their noise.
+AVERAGED = 0.35
+# The weight of each batch in the moments of the inputs. A batch has few tasks, and the policy changes what it meets.
+MOMENT_MIX = 0.05
 # An entry that hardly varied in the first episodes, such as the share of skipped steps, must not be blown up.
 SMALLEST_SPREAD = 0.05
-# The spread of the first moves, as a share of each action's largest. More explores further and wrecks more runs.
-FIRST_SPREAD = 0.6
+# In a cohort's median lead. Further ones count for little more, so that one run does not drown the others. The worst
+# reaches further: a wrecked run must cost more than a lucky one earns, so that the policy keeps away from the edge.
+BEST_LEAD, WORST_LEAD = 2, 8
+# A usual median lead, in log loss. A cohort counts by this power of its own: more where more is at stake.
+USUAL_LEAD, STAKE_POWER, STAKES = 0.02, 0.2, (1 / 30, 30)
+# The most advantage that the member with no moves gets for beating the policy, and the lead at which that levels off.
+MOST_HARM, GRAVE_HARM = 3, 0.3
 
 
-class EpisodeBuffer(RolloutBuffer):
-    """Deals whole episodes into minibatches, for a policy with a memory."""
+def advantages(returns: np.ndarray) -> np.ndarray:
+    """`[episodes]`: each explorer's lead over their mean, in units of the cohort's median lead.
+
+    The gap between twins says which way to move. Their mean says how well the policy undid the noise, and so teaches
+    the feedback that keeps a run from drifting. Leads differ a thousandfold between tasks, so the plain ones would
+    teach only the few most sensitive. Where the policy wrecks a run, all explorers do, and only the member with no
+    moves shows the way back.
+    """
+    (neutral, policy), explored = returns[:MEASURING], returns[MEASURING:].reshape(-1, 2)
+    leads = explored - np.median(explored.mean(1))
+    usual = np.median(np.abs(leads)) + 1e-6
+    bound = np.where(leads > 0, BEST_LEAD, WORST_LEAD)
+    bounded = bound * np.tanh(leads / usual / bound) * np.clip(usual / USUAL_LEAD, *STAKES) ** STAKE_POWER
+    harm = MOST_HARM * np.tanh(max(0, neutral - policy) / GRAVE_HARM)
+    return np.concatenate([[harm, 0], (bounded - bounded.mean()).ravel()])
+
+
+class PairBuffer(RolloutBuffer):
+    """Deals whole pairs of episodes into minibatches."""
+
+    rng: np.random.Generator
 
     def get(self, batch_size: int | None = None) -> Generator[RolloutBufferSamples, None, None]:
-        episodes = np.split(np.arange(self.buffer_size), np.flatnonzero(self.episode_starts[1:, 0]) + 1)
+        pairs = np.split(np.arange(self.buffer_size), np.flatnonzero(self.observations[:, 0, -1])[2::2])
         columns = (self.observations, self.actions, self.values, self.log_probs, self.advantages, self.returns)
-        for hand in np.array_split(np.random.permutation(len(episodes)), min(MINIBATCHES, len(episodes))):  # noqa: NPY002
-            rows = np.concatenate([episodes[index] for index in hand])
-            yield RolloutBufferSamples(*(self.to_torch(column[rows, 0]) for column in columns))
+        for hand in np.array_split(self.rng.permutation(len(pairs)), min(MINIBATCHES, len(pairs))):
+            rows = np.concatenate([pairs[index] for index in hand])
+            yield RolloutBufferSamples(*(self.to_torch(column[rows, 0], copy=False) for column in columns))
 
 
-def _vary(observations: np.ndarray, names: Sequence[str], rng: np.random.Generator) -> None:
-    """Swaps some scopes and trackers between runs, and adds noise. An empty scope stays empty.
-
-    The actor then learns the teacher's own reasons, and not what happens to go with them in these families.
-    """
-    parts = np.array([name if "hyperparameters/" in name else name.rpartition("/")[2] for name in names])
-    for part in np.unique(parts):
-        swapped = np.flatnonzero(rng.random(len(observations)) < 0.3)
-        observations[np.ix_(swapped, parts == part)] = observations[np.ix_(rng.permutation(swapped), parts == part)]
-    spreads = np.outer(0.5 * rng.random(len(observations)), observations.std(0))
-    observations += (observations != 0) * rng.normal(size=observations.shape) * spreads
+def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:
+    """Models with fewer tensors get empty rows."""
+    width = max(part.shape[1] for part in parts)
+    return np.concatenate([np.pad(part, ((0, 0), (0, width - part.shape[1]))) for part in parts])
 
 
 class Learner(PPO):
-    policy: CohortPolicy
+    policy: ExploringActor  # type: ignore[assignment]
 
-    def __init__(self, recipe: Recipe, logger: Logger) -> None:
-        self.layout = layout = Layout(recipe)
+    def __init__(self, recipe: Recipe, start: Policy, logger: Logger) -> None:
         super().__init__(
-            CohortPolicy,
+            "MlpPolicy",
             None,  # type: ignore[arg-type]
-            learning_rate=lambda remaining: recipe.ppo_lr * (0.1 + 0.9 * remaining),
+            learning_rate=lambda remaining: recipe.ppo_lr * min(1, max(LAST_RATE, remaining / COOL_DOWN)),
             n_epochs=recipe.ppo_epochs,
-            gamma=1.0,
-            gae_lambda=recipe.gae_lambda,
-            ent_coef=recipe.entropy,
-            max_grad_norm=1.0,
-            policy_kwargs={"net_arch": recipe.layers, "layout": layout, "memory": recipe.memory},
-            seed=recipe.seed,
+            normalize_advantage=False,
+            max_grad_norm=np.inf,
             device="cpu",
             _init_setup_model=False,
         )
-        self.factors = layout.log_factors(layout.tensors)
-        entries = 2 * len(layout.observation_names(layout.tensors)) + STANDING_ENTRIES + 1
-        self.observation_space = spaces.Box(-np.inf, np.inf, (entries,))
-        self.action_space = spaces.MultiDiscrete([len(factors) for factors in self.factors])
-        self.n_envs = 1
-        self._setup_model()
+        self._recipe, self.policy, self.action_space = recipe, ExploringActor(start, recipe.noise), spaces.Box(-1, 1)
+        self._kept: dict[str, Weights] = {"earlier": as_tensors(start), "average": as_tensors(start), "moments": {}}
+        self.clip_range = FloatSchedule(CLIP_RANGE)
+        self._setup_lr_schedule()
         self.set_logger(logger)
-        for prefix, factors in (("", layout.factors), (TENSOR, layout.tensor_factors)):
-            if factors:
-                first = np.log(np.concatenate(bell(np.zeros((1, len(factors))), factors, FIRST_SPREAD), axis=1)[0])
-                self.policy.adopt({f"{prefix}{len(recipe.layers)}.bias": first})
+
+    def export(self, which: str = "average") -> Policy:
+        """The "latest" policy, the one from before the last update ("earlier"), or the running "average"."""
+        weights = self.policy.weights if which == "latest" else self._kept[which]
+        return as_policy(self._recipe, weights, self.policy.design)
+
+    def state_dict(self) -> dict[str, Any]:
+        policy = self.policy
+        own = {"design": policy.design.model_dump(), "weights": policy.weights, "kept": self._kept}
+        return own | {"optimizer": policy.optimizer.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Into a learner that starts from the state's weights."""
+        self._kept |= state["kept"]
+        if state["optimizer"]:
+            self.policy.optimizer.load_state_dict(state["optimizer"])
+
+    def _inputs(self, observations: np.ndarray) -> dict[str, np.ndarray]:
+        """`[samples, inputs]` of each network."""
+        pooled, tensors, present = self.policy.layout.split(observations)
+        return {"": pooled, TENSOR: tensors[present[..., 0] > 0] if present.any() else pooled}
 
     def calibrate(self, batch: Sequence[Episodes]) -> None:
-        """Fixes how observations are standardised. It is stored with the policy, and never changes again."""
-        seen, tensors, present = self.layout.split(np.concatenate([episodes.observations for episodes in batch]))
-        seen = tensors[present[..., 0] > 0] if self.layout.row_width else seen
-        self.policy.adopt({"centre": seen.mean(0), "spread": np.maximum(seen.std(0), SMALLEST_SPREAD)})
+        """Fixes how a neutral policy's observations are standardised. That is stored with it, and never changes."""
+        seen = self._inputs(_joined([episodes.observations for episodes in batch]))[TENSOR]
+        found = {"centre": seen.mean(0), "spread": np.maximum(seen.std(0), SMALLEST_SPREAD)}
+        for weights in (self.policy.weights, self._kept["average"]):
+            for name in weights:
+                if (kind := name.removeprefix(TENSOR)) in found:
+                    weights[name] = torch.tensor(found[kind])
 
-    def imitate(self, batch: Sequence[Episodes], teacher: Teacher) -> None:
-        """Fits the actor to the teacher, on its episodes and on variations of them."""
-        seen = np.tile(np.concatenate([inputs(episodes) for episodes in batch]), (IMITATION_COPIES, 1))
-        names, rng = self.layout.observation_names(self.layout.tensors), np.random.default_rng(0)
-        observations = seen[:, : len(names)]
-        _vary(observations[len(seen) // IMITATION_COPIES :], names, rng)
-        x, policy = torch.from_numpy(seen), self.policy
-        wanted = torch.from_numpy(np.concatenate(teacher.probabilities(observations), axis=1))
-        optimizer = torch.optim.AdamW(policy.parameters(), weight_decay=0.05, fused=True)
-        steps = min(IMITATION_STEPS, len(x) // IMITATION_COPIES)
-        for step in range(steps):
-            optimizer.param_groups[0]["lr"] = 5e-3 * (1 - step / steps)
-            rows = torch.randint(len(x), (256,))
-            logits = policy.action_net(policy.mlp_extractor.forward_actor(x[rows], remember=False))
-            parts = logits.split([len(factors) for factors in self.factors], dim=1)
-            loss = -(wanted[rows] * torch.cat([part.log_softmax(1) for part in parts], dim=1)).sum(1).mean()
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
+    def _follow_inputs(self, observations: np.ndarray, number: int) -> None:
+        weights, moments, reach = self.policy.weights, self._kept["moments"], self.policy.design.reach or np.inf
+        for prefix, seen in self._inputs(observations).items():
+            if f"{prefix}centre" in weights:
+                x = (torch.from_numpy(seen) - weights[f"{prefix}centre"]) / weights[f"{prefix}spread"]
+                x = torch.nn.functional.pad(x.clamp(-reach, reach), (0, 1), value=1)
+                moment = x.T @ x / len(x)
+                moments[prefix] = moments.get(prefix, moment).lerp(moment, max(MOMENT_MIX, 1 / (number + 5)))
+        self.policy.whiten(moments)
 
-    def update(self, batch: Sequence[Episodes], remaining: float) -> None:
-        """One PPO update. The buffer holds the episodes end to end, so it has no step of a member that had ended."""
-        x = np.concatenate([inputs(episodes) for episodes in batch])
-        ends = np.cumsum(np.concatenate([episodes.lengths for episodes in batch]))
-        kind = EpisodeBuffer if self.policy.memory else RolloutBuffer
-        buffer = kind(len(x), self.observation_space, self.action_space, "cpu", self.gae_lambda, self.gamma)
-        buffer.observations[:, 0] = x
-        buffer.actions[:, 0] = np.concatenate([episodes.actions for episodes in batch])
-        buffer.log_probs[:, 0] = np.concatenate([episodes.log_probabilities for episodes in batch])
-        buffer.rewards[ends - 1, 0] = np.concatenate([episodes.rewards for episodes in batch])
-        buffer.episode_starts[ends[:-1], 0] = 1
-        with torch.no_grad():
-            buffer.values[:] = self.policy.predict_values(torch.from_numpy(x)).numpy()
-        buffer.full = True
-        buffer.compute_returns_and_advantage(torch.zeros(1), np.ones(1))
-        self.rollout_buffer, self.batch_size = buffer, max(2, -(-len(x) // MINIBATCHES))
-        self.num_timesteps += len(x)
-        self._current_progress_remaining = remaining
+    def update(self, batch: Sequence[Episodes], remaining: float, number: int) -> None:
+        """PPO's update after `number` others. A decision has its episode's advantage, times the share still to come.
+
+        A late move changes little of the result, so in full it would add mostly noise.
+        """
+        observations, means, moves = (_joined([episodes[field] for episodes in batch]) for field in range(3))
+        lengths, policy = np.concatenate([episodes.lengths for episodes in batch]), self.policy
+        shapes = (spaces.Box(-np.inf, np.inf, (width,)) for width in (observations.shape[1] + 1, moves.shape[1]))
+        self.rollout_buffer = buffer = PairBuffer(len(moves), *shapes, "cpu")  # type: ignore[misc]
+        buffer.rng = np.random.default_rng([self._recipe.seed, number, 2])
+        buffer.observations[:, 0, :-1], buffer.actions[:, 0] = observations, moves
+        buffer.observations[np.cumsum(lengths) - lengths, 0, -1] = 1
+        buffer.log_probs[:, 0] = policy.log_probabilities(*map(torch.from_numpy, (observations, means, moves)))
+        credits = [advantages(each.returns).repeat(each.lengths) * each.ahead for each in batch]
+        buffer.advantages[:, 0] = np.concatenate(credits)
+        self._follow_inputs(observations, number)
+        self._kept["earlier"], self._current_progress_remaining = policy.weights, remaining
         self.train()
+        policy.settle(self.lr_schedule(remaining) * self.n_epochs * MINIBATCHES)
+        mix = min(1, 1 / (AVERAGED * (number + 1)))
+        self._kept["average"] = {
+            name: mean.lerp(policy.weights[name], mix) for name, mean in self._kept["average"].items()
+        }
+
+
+def as_policy(recipe: Recipe, weights: Weights, design: Design) -> Policy:
+    arrays = {name: tensor.numpy() for name, tensor in weights.items()}
+    return Policy(recipe.policy_settings(), arrays, **design.model_dump())

@@ -1,81 +1,42 @@
-"""The actor and the critic of `lhopt train`, and the way to and from a `Policy`'s weights."""
+"""The policies that training starts from."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from itertools import pairwise
 
 import numpy as np
-import torch
-from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
-from lhopt_env.agents.episodes import STANDING_ENTRIES, Episodes
-from lhopt_env.integrations.sb3_networks import TensorPolicy, Trunks, tanh_layers
-from lhopt_env.policy.layers import REACH
+from lhopt_env.agents.recipe import Recipe
+from lhopt_env.policy.actor import TENSOR
 from lhopt_env.policy.layout import Layout
-
-CRITIC_LAYERS = (128, 128)
-
-
-def inputs(episodes: Episodes) -> np.ndarray:
-    """For each decision: the observation, the cohort's median, the standing, and 1 where an episode starts."""
-    starts = np.zeros((len(episodes.observations), 1), dtype=np.float32)
-    starts[np.cumsum(episodes.lengths) - episodes.lengths] = 1
-    return np.concatenate([episodes.observations, episodes.cohort_medians, episodes.standings, starts], axis=1)
+from lhopt_env.policy.network import Policy
 
 
-class CohortTrunks(Trunks):
-    """The actor reads the observation alone. The critic also sees how the member stands in its cohort."""
-
-    reach = REACH
-
-    def __init__(self, layout: Layout, layers: Sequence[int], tensor_outputs: int, memory: int) -> None:
-        super().__init__(layout, layers, tensor_outputs)
-        self.entries = len(layout.observation_names(layout.tensors))
-        self.actor = tanh_layers([self.inputs + memory, *layers])
-        self.critic = tanh_layers([2 * self.inputs + STANDING_ENTRIES, *CRITIC_LAYERS])
-        self.latent_dim_vf = CRITIC_LAYERS[-1]
-        self.gru = nn.GRU(self.inputs, memory, batch_first=True) if memory else None
-
-    def forward_actor(self, x: Tensor, remember: bool = True) -> Tensor:
-        """To `remember`, `x` must hold whole episodes. Otherwise the memory reads as zero."""
-        pooled, each, present = self.split(x[:, : self.entries])
-        if self.gru is not None:
-            memory = pooled.new_zeros(len(x), self.gru.hidden_size)
-            if remember:
-                lengths = x[:, -1].cumsum(0).unique_consecutive(return_counts=True)[1]
-                padded = self.gru(pad_sequence(list(pooled.split(lengths.tolist())), batch_first=True))[0]
-                memory = padded[torch.arange(padded.shape[1]) < lengths[:, None]]
-            pooled = torch.cat([pooled, memory], 1)
-        return self.with_tensors(self.actor(pooled), each, present)
-
-    def forward_critic(self, x: Tensor) -> Tensor:
-        own, median, standing, _ = x.split([self.entries, self.entries, STANDING_ENTRIES, 1], dim=1)
-        own = self.split(own)[0]
-        return self.critic(torch.cat([own, 3 * (own - self.split(median)[0]), standing], dim=1))
+def _outputs(layout: Layout) -> dict[str, int]:
+    """Of each network, by the prefix of its weights."""
+    return {"": len(layout.actions)} | ({TENSOR: len(layout.tensor_actions)} if layout.tensor_actions else {})
 
 
-class CohortPolicy(TensorPolicy):
-    mlp_extractor: CohortTrunks
+def neutral_policy(recipe: Recipe) -> Policy:
+    """The weights of its outputs are zero, so it makes no move, however its observations are standardised."""
+    layout, rng, weights = Layout(recipe), np.random.default_rng(recipe.seed), {}
+    inputs = len(layout.observers) + len(layout.tensor_observers)
+    for prefix, outputs in _outputs(layout).items():
+        weights |= {f"{prefix}centre": np.zeros(inputs), f"{prefix}spread": np.ones(inputs)}
+        for layer, (columns, rows) in enumerate(pairwise((inputs, *recipe.layers, outputs))):
+            size = (layer < len(recipe.layers)) / columns**0.5
+            weights[f"{prefix}{layer}.weight"] = rng.normal(size=(rows, columns)) * size
+            weights[f"{prefix}{layer}.bias"] = np.zeros(rows)
+        if recipe.layers:
+            # Most of what there is to learn is linear, and is learned sooner this way.
+            weights[f"{prefix}direct.weight"] = np.zeros((outputs, inputs))
+    return Policy(recipe.policy_settings(), weights, activation="silu", output="squashed", gated=True)
 
-    def __init__(self, *arguments: Any, memory: int, **keywords: Any) -> None:
-        self.memory = memory
-        super().__init__(*arguments, **keywords)
-        # The memory has no say at first, so that it does not disturb a policy that was trained without one.
-        self.actor_weights()["0.weight"].data[:, self.mlp_extractor.inputs :] = 0
 
-    def _build_mlp_extractor(self) -> None:
-        outputs = self.outputs(self.layout.tensor_factors)
-        self.mlp_extractor = CohortTrunks(self.layout, self.widths, outputs, self.memory)
-
-    def actor_weights(self) -> dict[str, Tensor]:
-        gru = self.mlp_extractor.gru
-        return super().actor_weights() | ({} if gru is None else dict(gru.named_parameters("gru")))
-
-    def export(self) -> dict[str, np.ndarray]:
-        return {name: tensor.detach().numpy().copy() for name, tensor in self.actor_weights().items()}
-
-    def adopt(self, weights: Mapping[str, np.ndarray]) -> None:
-        """Takes some of a policy's weights. A first layer without the memory's columns leaves those as they are."""
-        own = self.actor_weights()
-        for name, array in weights.items():
-            own[name].data[..., : array.shape[-1]] = torch.from_numpy(array)
+def with_memory(policy: Policy, recipe: Recipe) -> Policy:
+    """Under the recipe's settings. A new GRU has no say at first, so the policy's moves stay as they were."""
+    weights, rng, width = dict(policy.weights), np.random.default_rng([recipe.seed, 1]), recipe.memory
+    for prefix in _outputs(policy.layout) if width and not policy.network.cell else ():
+        inputs, rows = len(weights[f"{prefix}centre"]), 3 * width
+        shapes = {"weight_ih": (rows, inputs), "weight_hh": (rows, width), "bias_ih": (rows,), "bias_hh": (rows,)}
+        weights |= {f"{prefix}gru.{name}_l0": rng.uniform(-1, 1, shape) / width**0.5 for name, shape in shapes.items()}
+        weights[f"{prefix}0.weight"] = np.pad(weights[f"{prefix}0.weight"], ((0, 0), (0, width)))
+    return Policy(recipe.policy_settings(), weights, **policy.design.model_dump())

@@ -8,10 +8,7 @@ import numpy as np
 
 from lhopt_env.agents import checkpoint
 from lhopt_env.agents.recipe import Launch, Recipe, TrainSettings, find_recipe, read_recipe
-from lhopt_env.agents.teacher import teach
 from lhopt_env.names import unknown
-from lhopt_env.policy.layers import Design
-from lhopt_env.policy.layout import Layout
 from lhopt_env.policy.network import Policy
 from lhopt_env.policy.own import FIXED, OWN, hand_in, load_references, merge_settings
 from lhopt_env.policy.settings import PolicySettings
@@ -19,8 +16,6 @@ from lhopt_env.references import is_reference
 
 DEFAULT_MINUTES = 10.0
 _BUDGET = ("minutes", "episodes")
-# A flag for one of a pair also beats a recipe's value for the other.
-_ALTERNATIVES = (_BUDGET, ("start_from", "imitate"))
 _LISTS = {name for name, field in Recipe.model_fields.items() if typing.get_origin(field.annotation) is tuple}
 
 
@@ -50,7 +45,8 @@ def with_recipes(flags: dict[str, Any], within: tuple[Path, ...] = ()) -> dict[s
     if path.resolve() in within:
         raise ValueError(f"The recipe {path} leads back to itself.")
     below = with_recipes(read_recipe(path), (*within, path.resolve()))
-    beaten = {key for pair in _ALTERNATIVES if any(flags.get(key) for key in pair) for key in pair}
+    # A flag for one kind of budget also beats a recipe's value for the other.
+    beaten = set(_BUDGET) if any(flags.get(key) for key in _BUDGET) else set()
     if flags.get("start_from"):
         # The policy brings these, all but the user's own objects, which it needs again.
         beaten |= {key for key in FIXED if not _references(below.get(key))} - {"rule", "memory"}
@@ -60,8 +56,8 @@ def with_recipes(flags: dict[str, Any], within: tuple[Path, ...] = ()) -> dict[s
 def _from_policy(given: dict[str, Any]) -> dict[str, Any]:
     policy = Policy.load(str(given["start_from"]), **given)
     network = policy.network
-    if policy.design != Design() or (network.cell and not network.skips):
-        raise ValueError(f"lhopt train goes on only from its own policies, and {given['start_from']} is not one.")
+    if policy.design.output == "likeliest":
+        raise ValueError(f"{given['start_from']} picks its likeliest move, which noise on the moves cannot improve.")
     inherited = (
         dict(policy.settings) | {"layers": tuple(network.widths)} | ({"memory": network.hidden} if network.cell else {})
     )
@@ -107,10 +103,4 @@ def make_plan(flags: dict[str, Any]) -> Plan:
         given = _from_policy(given | {"start_from": str(given["start_from"])})
     if all(given.get(name) is None for name in _BUDGET):
         given["minutes"] = DEFAULT_MINUTES
-    settings = TrainSettings.parse(**given)
-    layout = Layout(settings)
-    if settings.yardsticks > 1 and "lr" not in layout.actions:
-        raise ValueError("More than one yardstick needs the action 'lr'.")
-    if settings.imitate and not settings.start_from:
-        teach(np.zeros((0, len(layout.observers))), layout.observers, layout.actions, settings.imitate)
-    return Plan(settings, state, references)
+    return Plan(TrainSettings.parse(**given), state, references)

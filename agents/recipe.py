@@ -1,20 +1,16 @@
 """The settings of `lhopt train`: its flags, and the keys of a TOML recipe."""
 
-import json
 import tomllib
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from pydantic import Field, FiniteFloat, NonNegativeFloat, PositiveInt, field_validator
+import numpy as np
+from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator
 
-from lhopt_env.agents.teacher import CONSTANTS, Teacher
-from lhopt_env.names import unknown
-from lhopt_env.policy.layout import Layout
-from lhopt_env.policy.own import for_agent, name_of
+from lhopt_env.policy.own import for_agent
 from lhopt_env.policy.settings import PolicySettings
 from lhopt_env.settings import Settings
-from lhopt_env.tasks.families import FAMILIES
-from lhopt_env.tasks.registry import weighted
+from lhopt_env.tasks.registry import VARIED
 
 RECIPES = Path(__file__).parent / "recipes"
 LARGEST_RECIPE = 100_000
@@ -23,14 +19,8 @@ LARGEST_RECIPE = 100_000
 class Recipe(PolicySettings):
     """All that decides what is learned."""
 
-    task: tuple[Any, ...] | dict[Any, Any] = ()
-    """Tasks, families or file.py:name to train on. End one in =2 to double its share. By default LHOpt-v0's."""
-    focus: float = Field(0.0, ge=0, le=1000)
-    """Draw an entry of task up to 1 + this times as often, where the policy trails the yardsticks."""
-    yardsticks: int = Field(1, ge=1, le=99)
-    """Members added to each cohort, at 1, 4, 1/4, 16... times the starting rate. The best is the measure."""
-    tail_weight: float = Field(1.0, gt=0, le=1000)
-    """A run below its cohort's median costs this many times what one as far above it earns."""
+    task: tuple[Any, ...] | dict[Any, Any] = (VARIED,)
+    """Tasks, families or file.py:name to train on. End one in =2 to double its share."""
     minutes: float | None = Field(None, gt=0)
     """How long to train; 10 unless episodes is given. With --resume, how much longer."""
     episodes: int | None = Field(None, ge=1)
@@ -39,36 +29,34 @@ class Recipe(PolicySettings):
     """A policy file, or a shipped policy's name, to go on from. It brings its own settings."""
     compare: int = Field(12, ge=0, le=100_000)
     """With start_from, end by comparing the policy with its start on so many new seeds. 0 leaves that out."""
-    imitate: float | None = Field(None, gt=0)
-    """Before PPO, imitate a controller that starts lr |u| / |w| at this value in a run of 500 steps."""
-    teacher: dict[str, FiniteFloat] = Field(default_factory=dict)
-    """That controller's constants, where they differ from those in agents/teacher.py. As a flag, in JSON."""
     seed: int = Field(0, ge=0)
     """Decides the tasks and the agent's own random numbers."""
-    cohort_size: int = Field(24, ge=3, le=100_000)
-    """Members that share a task, weights and batches, and are ranked against each other."""
+    cohort_size: int = Field(30, ge=2, le=100_000)
+    """Members that share a task, weights and batches. They explore in pairs, with opposite noise."""
     cohorts: int = Field(4, ge=1, le=10_000)
     """Cohorts per PPO update."""
+    noise: float = Field(0.2, gt=0)
+    """The deviation of the noise on each move, as the log of a factor."""
     update_costs: tuple[NonNegativeFloat, ...] = Field((0.0,), min_length=1)
     """Each cohort draws its update cost from these."""
+    other_rules: tuple[Literal["adamw", "sgd", "muon", "shampoo"], ...] = Field((), max_length=9)
+    """Rules that the policy is to serve too. Each takes a tenth of the cohorts, or more if it is named again."""
+    open_share: float = Field(0.1, ge=0, le=1)
+    """The share of cohorts whose budget is hidden, as it is from a run without total_steps."""
     fault_rate: float | None = Field(None, ge=0, le=1)
     """The share of batches to poison with NaN."""
     lr: float | None = Field(None, gt=0)
     """The inner jobs' starting rate, in place of each task's own."""
     steps: int | None = Field(None, ge=1)
     """The inner jobs' budget, in place of each task's own."""
-    layers: tuple[PositiveInt, ...] = Field((64, 64), min_length=1)
+    layers: tuple[PositiveInt, ...] = (12,)
     """The widths of the policy's hidden layers."""
     memory: int = Field(0, ge=0, le=4096)
     """The width of a GRU that the policy remembers its run with. It can be added to a policy that has none."""
-    ppo_lr: float = Field(1e-3, gt=0)
-    """PPO's learning rate, which falls to a tenth of this by the end."""
-    ppo_epochs: int = Field(4, ge=1)
+    ppo_lr: float = Field(2e-3, gt=0)
+    """PPO's learning rate, which falls to near zero by the end."""
+    ppo_epochs: int = Field(2, ge=1)
     """Passes over each batch of episodes."""
-    entropy: float = Field(0.003, ge=0)
-    """The weight of PPO's entropy bonus."""
-    gae_lambda: float = Field(0.92, ge=0, le=1)
-    """Lower trusts the critic more: less noise, more bias."""
 
     @field_validator("compare")
     @classmethod
@@ -77,35 +65,25 @@ class Recipe(PolicySettings):
             raise ValueError("The setting 'compare' needs at least 2 seeds to tell a gain from noise.")
         return seeds
 
-    @field_validator("teacher", mode="before")
-    @classmethod
-    def _teacher(cls, constants: Any) -> Any:
-        constants = json.loads(constants) if isinstance(constants, str) else constants
-        for name in constants.keys() - CONSTANTS.keys() if isinstance(constants, dict) else ():
-            raise unknown("constant of the teacher", name, CONSTANTS)
-        return constants
-
-    def make_teacher(self) -> Teacher:
-        assert self.imitate is not None
-        return Teacher(Layout(self), self.imitate, self.teacher)
+    @property
+    def pairs(self) -> int:
+        return -(-self.cohort_size // 2)
 
     def policy_settings(self) -> PolicySettings:
         return PolicySettings(**for_agent(self))
 
     def job_keywords(self, device: str) -> dict[str, Any]:
         """The environment's settings that are not the policy's."""
-        return self.model_dump(include={"lr", "fault_rate", "steps"}) | {"task": self.task or None, "device": device}
+        return self.model_dump(include={"lr", "fault_rate", "steps"}) | {"task": self.task, "device": device}
+
+    def draw(self, rng: np.random.Generator) -> dict[str, Any]:
+        """The environment's settings that each cohort draws."""
+        drawn = {"update_cost": float(rng.choice(self.update_costs)), "open_ended": rng.random() < self.open_share}
+        others = self.other_rules[rng.integers(10) :]
+        return drawn | ({"rule": others[0]} if others else {})
 
     def env_keywords(self, device: str) -> dict[str, Any]:
-        return for_agent(self) | self.job_keywords(device) | {"reward": "terminal", "action_type": "discrete"}
-
-    def mixture(self) -> dict[str, tuple[Any, float]]:
-        """Each entry of `task` and its weight, under a label for the curves. The weights of a repeated name add up."""
-        mixture: dict[str, tuple[Any, float]] = {}
-        for index, (entry, weight) in enumerate(weighted(self.task or list(FAMILIES))):
-            label = entry if isinstance(entry, str) else f"{name_of(entry)}-{index}"
-            mixture[label] = entry, weight + mixture.get(label, (entry, 0))[1]
-        return mixture
+        return for_agent(self) | self.job_keywords(device) | {"reward": "terminal", "action_type": "continuous"}
 
 
 class Launch(Settings):

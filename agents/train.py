@@ -21,12 +21,14 @@ from lhopt_env.agents import checkpoint, pending
 from lhopt_env.agents.checkpoint import Tally
 from lhopt_env.agents.comparison import compare
 from lhopt_env.agents.episodes import Episodes, play_cohort
-from lhopt_env.agents.learner import Learner
+from lhopt_env.agents.learner import Learner, as_policy
+from lhopt_env.agents.network import neutral_policy, with_memory
 from lhopt_env.agents.plan import Plan, make_plan
 from lhopt_env.agents.recipe import Recipe
 from lhopt_env.agents.workers import WorkerLost, Workers, open_workers
 from lhopt_env.environment import LHOptEnv
 from lhopt_env.files import check_writable
+from lhopt_env.policy.layers import Design
 from lhopt_env.policy.network import Policy
 
 CHECKPOINT_SECONDS = 20
@@ -34,8 +36,10 @@ CHECKPOINT_SECONDS = 20
 BACKLOG = 3
 # Lost cohorts in a row, per worker, after which the fault is taken to be the task's.
 PATIENCE = 3
-# The weight of a family's latest cohort in the share that trails. More follows the policy sooner, with more noise.
-TRAILING_RATE = 0.1
+# The policy is also kept at the start and at so many even shares of the budget, to compare or to plot.
+STAGES = 10
+# Standardising needs to have seen every kind of task, so the first batch is this many times as large.
+FIRST_BATCH = 6
 
 
 @contextmanager
@@ -61,17 +65,20 @@ class Training:
         self.recipe = Recipe(**{name: getattr(settings, name) for name in Recipe.model_fields})
         self.pickled = cloudpickle.dumps(self.recipe)
         self.tally = Tally(**state["tally"]) if state else Tally(calibrated=settings.start_from is not None)
-        self.learner = Learner(self.recipe, configure(str(settings.out / "tensorboard"), ["tensorboard"]))
+        logger = configure(str(settings.out / "tensorboard"), ["tensorboard"])
         if state:
             try:
-                self.learner.policy.load_state_dict(state["network"])
-                self.learner.policy.optimizer.load_state_dict(state["optimizer"])
-            except (RuntimeError, ValueError, KeyError):
+                saved = state["learner"]
+                start = as_policy(self.recipe, saved["weights"], Design(**saved["design"]))
+                self.learner = Learner(self.recipe, start, logger)
+                self.learner.load_state_dict(saved)
+            except (AttributeError, KeyError, RuntimeError, TypeError, ValueError):
                 raise checkpoint.damaged(settings.out) from None
-        elif settings.start_from:
-            self.learner.policy.adopt((start := Policy.load(settings.start_from, **dict(settings))).weights)
-            start.save(settings.out / checkpoint.START)
-        self._weights = {label: weight for label, (_, weight) in self.recipe.mixture().items()}
+        else:
+            start = Policy.load(settings.start_from, **dict(settings)) if settings.start_from else None
+            if start is not None:
+                start.save(settings.out / checkpoint.START)
+            self.learner = Learner(self.recipe, with_memory(start or neutral_policy(self.recipe), self.recipe), logger)
         self._batch = pending.load(settings.out, self.tally) if state else []
         self._saved = time.monotonic()
         self._began = self._saved - self.tally.seconds
@@ -94,29 +101,28 @@ class Training:
             checkpoint.save(self.settings.out, self.recipe, self._references, self.learner, self.tally)
             pending.save(self.settings.out, self._batch, self.tally)
 
-    def draw(self, index: int) -> str:
-        """The entry of the mixture that the `index`-th cohort plays."""
-        labels, recipe = list(self._weights), self.recipe
-        shares = np.array([self._weights[k] * (1 + recipe.focus * self.tally.trailing.get(k, 0)) for k in labels])
-        return labels[np.random.default_rng([recipe.seed, index, 1]).choice(len(labels), p=shares / shares.sum())]
+    def _submit(self, workers: Workers, jobs: list[Future[Episodes]]) -> None:
+        """Under a budget of episodes, a cohort plays the policy of one batch earlier, with any number of workers."""
+        recipe, tally = self.recipe, self.tally
+        wanted = recipe.cohorts if recipe.episodes else BACKLOG * workers.count
+        for index in range(tally.cohorts + len(jobs), tally.cohorts + wanted):
+            stale = recipe.episodes and index - recipe.cohorts + 1 < tally.updated_at
+            policy = self.learner.export("earlier" if stale else "latest")
+            jobs.append(workers.submit(play_cohort, self.pickled, self.settings.device, policy, index))
 
     def _cohorts(self, workers: Workers) -> Generator[Episodes, None, None]:
         """Played cohorts, as they come, so that no worker waits for a slower one.
 
         Under a budget of episodes they keep the order they were handed out in, so that a run can be repeated.
         """
-        tally, lost = self.tally, 0
-        jobs: dict[Future[Episodes], str] = {}
+        tally, lost, jobs = self.tally, 0, list[Future[Episodes]]()
         while True:
-            while len(jobs) < BACKLOG * workers.count:
-                label = self.draw(index := tally.cohorts + len(jobs))
-                weights = None if self.recipe.imitate and not tally.calibrated else self.learner.policy.export()
-                jobs[workers.submit(play_cohort, self.pickled, self.settings.device, weights, label, index)] = label
-            awaited = list(jobs)[: 1 if self.recipe.episodes else None]
+            self._submit(workers, jobs)
+            awaited = jobs[: 1 if self.recipe.episodes else None]
             while self._save_due or not wait(awaited, 1, FIRST_COMPLETED).done:
                 if self._save_due:
                     self.save()
-            label = jobs.pop(first := next(job for job in awaited if job.done()))
+            jobs.remove(first := next(job for job in awaited if job.done()))
             try:
                 episodes = first.result()
             except WorkerLost as reason:
@@ -126,10 +132,7 @@ class Training:
                 tqdm.write(f"{reason} It is replaced, and its episodes are left out.", sys.stderr)
                 continue
             tally.cohorts, lost = tally.cohorts + 1, 0
-            if tally.calibrated:
-                share = tally.trailing.get(label, 0.0)
-                tally.trailing[label] = share + TRAILING_RATE * ((episodes.gain < 0) - share)
-                self.learner.logger.record_mean(f"gain/{label}", episodes.gain)
+            self.learner.logger.record_mean(f"gain/{episodes.task}", episodes.gain)
             try:
                 yield episodes
             except GeneratorExit:
@@ -138,46 +141,43 @@ class Training:
                 raise
 
     def _learn(self, batch: list[Episodes]) -> None:
-        recipe, learner, tally = self.recipe, self.learner, self.tally
+        learner, tally = self.learner, self.tally
         if not tally.calibrated:
             learner.calibrate(batch)
-            tally.calibrated = True
-            if recipe.imitate:
-                learner.imitate(batch, recipe.make_teacher())
-            return
-        learner.update(batch, 1 - self.progress)
-        tally.updates += 1
-        gain = float(np.mean([episodes.gain for episodes in batch]))
+        if not tally.updates:
+            self._keep_stage(0)
+        learner.update(batch, 1 - self.progress, tally.updates)
+        tally.updates, tally.updated_at, tally.calibrated = tally.updates + 1, tally.cohorts, True
+        gain = float(np.median([episodes.gain for episodes in batch]))
         tally.gain += (gain - tally.gain) * max(0.1, 1 / tally.updates)
         learner.logger.record("rollout/gain_over_neutral", gain)
-        learner.logger.record("rollout/diverged_share", np.mean([e.diverged / len(e.lengths) for e in batch]))
+        learner.logger.record("rollout/diverged_share", np.mean([e.diverged / e.explored for e in batch]))
         learner.logger.record("time/inner_steps_per_second", tally.steps / tally.seconds)
         learner.logger.dump(tally.episodes)
+        if (stage := int(STAGES * self.progress)) > tally.stage:
+            tally.stage = stage
+            self._keep_stage(tally.episodes)
+
+    def _keep_stage(self, episodes: int) -> None:
+        self.learner.export().save(self.settings.out / checkpoint.STAGES / f"{episodes:09}.safetensors")
 
     def run(self, workers: Workers) -> None:
         recipe, tally, batch = self.recipe, self.tally, self._batch
         cohorts, tally.comparison = self._cohorts(workers), None
-        yardstick = "the uncontrolled run's" if recipe.yardsticks == 1 else "the best fixed rate's"
         layout = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
         with tqdm(
             total=1.0, initial=self.progress, bar_format=layout, mininterval=1 if sys.stderr.isatty() else 15
         ) as bar:
             while self.progress < 1:
                 batch.append(next(cohorts))
-                tally.episodes += len(batch[-1].lengths)
+                tally.episodes += batch[-1].explored
                 tally.steps += batch[-1].steps
                 tally.seconds = time.monotonic() - self._began
-                # Standardising needs to have seen every kind of task; imitating needs more still.
-                wanted = recipe.cohorts * (1 if tally.calibrated else 8 if recipe.imitate else 3)
-                if len(batch) >= wanted or self.progress == 1:
-                    if not tally.calibrated:
-                        # Calibrating changes the policy too much for the episodes under way to be of use.
-                        cohorts.close()
-                        cohorts = self._cohorts(workers)
+                if len(batch) >= recipe.cohorts * (1 if tally.calibrated else FIRST_BATCH) or self.progress == 1:
                     with _uninterrupted():
                         self._learn(batch)
                         batch.clear()
-                loss = f"loss {np.exp(-tally.gain):.2f}x {yardstick}" if tally.updates else "calibrating"
+                loss = f"loss {np.exp(-tally.gain):.2f}x the uncontrolled run's" if tally.updates else "calibrating"
                 bar.set_postfix_str(f"{tally.episodes:,} episodes, {loss}", refresh=False)
                 bar.update(self.progress - bar.n)
         cohorts.close()
@@ -185,8 +185,7 @@ class Training:
     def compare(self, workers: Workers) -> None:
         recipe, start = self.recipe, self.settings.out / checkpoint.START
         if recipe.start_from and recipe.compare and start.is_file():
-            trained = Policy(recipe.policy_settings(), self.learner.policy.export())
-            before = Policy.load(start, **dict(recipe))
+            before, trained = Policy.load(start, **dict(recipe)), self.learner.export()
             self.tally.comparison = compare(workers, recipe, self.settings.device, before, trained)
 
 
@@ -198,8 +197,8 @@ def train(**flags: Any) -> Tally:
 def carry_out(plan: Plan) -> Tally:
     settings, state, references = plan
     # Fails on an unknown task before anything is written. A cluster's head need not have the device.
-    env = LHOptEnv(**settings.env_keywords("cpu" if settings.ray else settings.device))
-    settings = settings.model_copy(update={"tensors": env.settings.tensors})
+    without_rows = {"tensor_observers": (), "tensor_actions": ()}
+    LHOptEnv(**settings.env_keywords("cpu" if settings.ray else settings.device) | without_rows)
     out: Path = settings.out
     check_writable(out, "--out")
     with ExitStack() as stack:
@@ -214,7 +213,7 @@ def carry_out(plan: Plan) -> Tally:
             )
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)
-        training = Training(plan._replace(settings=settings))
+        training = Training(plan)
         stack.callback(training.learner.logger.close)
         try:
             files = [*settings.task, *(name for names in references.values() for name in names)]

@@ -2,7 +2,8 @@
 
 import io
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import matplotlib as mpl
@@ -13,6 +14,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 from lhopt_env.benchmarks.measure import BUDGETS, typical_loss
 from lhopt_env.benchmarks.methods import METHODS
 from lhopt_env.benchmarks.results import Summary, TaskResult
+from lhopt_env.policy.settings import TENSOR_SCOPE
 
 STYLE: Any = {
     "svg.fonttype": "none",
@@ -108,20 +110,38 @@ def losses(task: TaskResult) -> str:
 
 
 def decisions(task: TaskResult, method: str) -> str:
-    """One panel per hyperparameter, and one line per seed."""
+    """One panel per hyperparameter, with a line per seed. One that each tensor has shows the first seed's tensors."""
     histories = [run.outcome.decisions for run in task.methods[method].runs if run.outcome.decisions]
-    names = list(histories[0][0]["hyperparameters"])
-    columns = min(len(names), 4)
-    rows = math.ceil(len(names) / columns)
+    panels = defaultdict(list)
+    for name in histories[0][0]["hyperparameters"]:
+        title = TENSOR_SCOPE.sub("each tensor", name).replace("-each", " of each")
+        panels[title] += [(name, history) for history in (histories if title == name else histories[:1])]
+    columns = min(len(panels), 4)
+    rows = math.ceil(len(panels) / columns)
     with mpl.rc_context(STYLE):
         figure = Figure((WIDTH, 1.8 * rows), layout="constrained")
-        for place, name in enumerate(names, start=1):
+        for place, (title, lines) in enumerate(panels.items(), start=1):
             axes, drawn = figure.add_subplot(rows, columns, place), []
-            for history in histories:
+            for name, history in lines:
                 values = [made["hyperparameters"][name] for made in history]
                 progress = [made["progress"] for made in history]
                 axes.step(progress, values, where="post", color=POLICY, alpha=0.7, linewidth=1)
                 drawn += values
-            axes.set(title=name, xlim=(0, 1))
+            axes.set(title=title, xlim=(0, 1))
             _scale_y(axes, drawn)
+        return _svg(figure)
+
+
+def learning(training: Sequence[tuple[int, float]], suites: Mapping[str, Sequence[tuple[int, float]]]) -> str:
+    """Over the episodes of PPO: the loss on the training tasks, and the speed-up on each suite."""
+    with mpl.rc_context(STYLE):
+        figure = Figure((WIDTH, 2.9), layout="constrained")
+        trained, held_out = figure.subplots(1, 2, sharex=True)
+        trained.plot(*zip(*training, strict=True), color=POLICY)
+        trained.set(title="Training tasks: final loss over that with no moves", xlabel="episodes")
+        for (name, points), colour in zip(suites.items(), OTHERS, strict=False):
+            held_out.plot(*zip(*points, strict=True), "o-", color=colour, markersize=4, label=name)
+        held_out.axhline(1, color=GREY, linewidth=0.7, linestyle=":")
+        held_out.set(title="Development tasks: speed-up over tuned AdamW", xlabel="episodes", ylim=(0, None))
+        held_out.legend()
         return _svg(figure)

@@ -17,6 +17,7 @@ from lhopt_env.agents.episodes import Episodes, play_cohort
 from lhopt_env.agents.plan import make_plan
 from lhopt_env.agents.train import Training
 from lhopt_env.agents.workers import open_workers
+from lhopt_env.policy.network import Policy
 
 FAMILIES = ("family-classification", "family-regression", "family-autoencoder")
 COHORTS = 40
@@ -32,22 +33,21 @@ class _Counted(Training):
         return min(1, self.tally.cohorts / COHORTS)
 
 
-def _warm_up(recipe: bytes, weights: dict[str, Any], labels: list[str]) -> list[Episodes]:
-    return [play_cohort(recipe, "cpu", weights, label, index) for index, label in enumerate(labels)]
+def _warm_up(recipe: bytes, policy: Policy) -> list[Episodes]:
+    return [play_cohort(recipe, "cpu", policy, index) for index in range(COHORTS)]
 
 
 def measure(count: int, ray: str | None) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder, open_workers(count, ray) as workers:
-        flags = {"out": Path(folder), "start_from": "shampoo", "task": FAMILIES, "cohort_size": 15, "cohorts": 5}
+        flags = {"out": Path(folder), "start_from": "shampoo", "task": FAMILIES, "cohort_size": 30, "cohorts": 5}
         training = _Counted(make_plan(flags))
-        arguments = training.pickled, training.learner.policy.export(), list(map(training.draw, range(COHORTS)))
-        jobs = [workers.submit(_warm_up, *arguments) for _ in range(count)]
+        jobs = [workers.submit(_warm_up, training.pickled, training.learner.export()) for _ in range(count)]
         played = [episodes for job in jobs for episodes in job.result()]
         began = time.monotonic(), time.process_time(), workers.busy_seconds
         training.run(workers)
         seconds, learner, busy = time.monotonic() - began[0], time.process_time() - began[1], workers.busy_seconds
         start = time.process_time()
-        training.learner.update(list(islice(cycle(played), LARGE_BATCH)), 1)
+        training.learner.update(list(islice(cycle(played), LARGE_BATCH)), 1, training.tally.updates)
         large = time.process_time() - start
         training.learner.logger.close()
     return {

@@ -10,7 +10,7 @@ from lhopt_env.devices import read
 from lhopt_env.observers.shards import Shards
 from lhopt_env.observers.state import State, entry
 from lhopt_env.observers.statistics import ratio
-from lhopt_env.observers.sums import Sums, arrange, by_scope, dot_products, in_units_of, with_optional
+from lhopt_env.observers.sums import Sums, arrange, dot_products, in_units_of, with_optional
 from lhopt_env.observers.trackers import Snapshot
 
 SIZE, UU, WW = map(Sums._fields.index, ("size", "uu", "ww"))
@@ -75,12 +75,13 @@ class Sampler:
         return self.state.sums[..., SIZE] > 0
 
     def snapshot(
-        self, sums: np.ndarray, scopes: np.ndarray, rates: np.ndarray, added_ww: Any = 0.0, **others: Any
+        self, sums: np.ndarray, add: Callable[[np.ndarray], np.ndarray], rates: np.ndarray, added_ww: Any = 0.0
     ) -> Snapshot:
-        """For `[tensors, scopes]` memberships. Each squared weight counts as larger by `added_ww`, now and at first."""
+        """`add` takes `[members, tensors]` to `[members, scopes]`. Each squared weight counts `added_ww` larger."""
         added = added_ww * sums[..., SIZE]
         first_ww = self.state.first_ww * ratio(sums[..., SIZE], self._sizes) + added
         sums = sums.copy()
         sums[..., WW] += added
-        steps, no_actions = (rates**2 * sums[..., UU]) @ scopes, np.zeros((self._members, 0))
-        return Snapshot(by_scope(sums, scopes), steps, first_ww @ scopes, {}, no_actions, {})._replace(**others)
+        members, tensors, fields = sums.shape
+        scoped = Sums(*add(sums.transpose(2, 0, 1).reshape(-1, tensors)).reshape(fields, members, -1))
+        return Snapshot(scoped, add(rates**2 * sums[..., UU]), add(first_ww), {}, np.zeros((members, 0)), {})

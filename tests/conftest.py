@@ -5,8 +5,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lhopt_env import Policy, Task
-from lhopt_env.optim.settings import OptimSettings
 from lhopt_env.policy.actions import parse_action
+from lhopt_env.policy.card import CARD
 from lhopt_env.policy.settings import PolicySettings, observation_layout
 
 torch.set_num_threads(1)
@@ -42,8 +42,8 @@ def make_policy():
 
     def make(**settings):
         rng = np.random.default_rng(0)
-        settings = PolicySettings(**settings)
-        entries = len(observation_layout(OptimSettings(**settings.model_dump())).names)
+        settings = PolicySettings(**CARD | settings)
+        entries = len(observation_layout(settings).names(0))
         moves = sum(len(parse_action(name).log_factors) for name in settings.actions)
         weights = {"centre": np.zeros(entries), "spread": np.full(entries, 2.0)}
         weights |= {"0.weight": rng.normal(size=(8, entries)) / 6, "0.bias": np.zeros(8)}

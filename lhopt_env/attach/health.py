@@ -1,6 +1,5 @@
 """Notices a run that is going badly, and says what to try."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +12,9 @@ from lhopt_env.policy.network import Policy
 # A sign must last this many decisions. Fewer would catch a start that the agent is still mending.
 PATIENCE = 6
 # In standard deviations of what the policy saw in training.
-FAR = 8.0
+FAR = 6.0
+# The readings that are held to that: of the sizes of the weights and of their updates.
+SIZES = ("log-update-size/hidden", "log-weight-growth/hidden", "log-rate-over-weights", "log-rate-over-shape")
 # By this share of the budget, a loss should have fallen.
 HALFWAY = 0.5
 
@@ -29,7 +30,7 @@ def trouble(history: Sequence[dict[str, Any]], policy: Agent | None, ascending: 
             f"its learning rate is stuck at the bound of {rates[-1]:.0e}. Check that the weights start at a usual "
             "size and that gradients reach them, or pass policy=None and a rate of your own"
         )
-    if all("log-update-size/hidden" in seen and not any(_scoped(seen)) for seen in (e["observation"] for e in history)):
+    if all((signs := _signs_of_life(entry["observation"])) and not any(signs) for entry in history):
         return "every gradient so far was zero. Check that the loss depends on the parameters"
     losses = [entry["loss"] for entry in history if entry["loss"] is not None]
     # The first windows are a few batches each, so one of them alone says little.
@@ -40,24 +41,25 @@ def trouble(history: Sequence[dict[str, Any]], policy: Agent | None, ascending: 
                 f"the loss has not fallen: it began near {first:.3g}, and is now {now:.3g}. Unless the objective "
                 "moves, as a GAN's does, check the data and the labels, or try rule='adamw'"
             )
-    if isinstance(policy, Policy) and (name := _far_reading(recent, policy)):
+    if isinstance(policy, Policy) and (far := _far_reading(recent, policy)):
         return (
-            f"{name} reads {recent[-1]['observation'][name]:.3g}, far outside what its policy was trained on. Check "
+            f"{far[0]} reads {far[1]:.3g}, far outside what its policy was trained on. Check "
             "the scale of the inputs and of the starting weights, or pass validate= so that it can go back"
         )
     return None
 
 
-def _scoped(observation: dict[str, float]) -> list[float]:
-    return [value for name, value in observation.items() if name.startswith("log-update-size/")]
+def _signs_of_life(observation: dict[str, float]) -> list[float]:
+    return [value for name, value in observation.items() if "log-update-size/" in name or name.endswith("/present")]
 
 
-def _far_reading(recent: Sequence[dict[str, Any]], policy: Policy) -> str | None:
-    """Of the sizes of the hidden matrices and of their updates."""
-    usual = zip(policy.observation_names, policy.weights["centre"], policy.weights["spread"], strict=False)
-    for name, centre, spread in usual:
-        if name in ("log-update-size/hidden", "log-weight-growth/hidden"):
-            distances = (abs(entry["observation"].get(name, math.nan) - centre) for entry in recent)
-            if all(distance > FAR * spread for distance in distances):
-                return name
-    return None
+def _far_reading(recent: Sequence[dict[str, Any]], policy: Policy) -> tuple[str, float] | None:
+    """One of `SIZES` and its latest value. A reading of each tensor counts by its mean."""
+    layout, weights = policy.layout, policy.weights
+    # A run that was resumed under this policy may have shown another one other things.
+    if any(list(entry["observation"])[: len(layout.observers)] != layout.observers for entry in recent):
+        return None
+    seen = np.array([layout.split(np.array([*entry["observation"].values()]))[0] for entry in recent])
+    far = (np.abs(seen - weights["centre"]) > FAR * weights["spread"]).all(0)
+    readings = zip(layout.observers + layout.tensor_observers, seen[-1].tolist(), far, strict=True)
+    return next(((name, value) for name, value, is_far in readings if is_far and name in SIZES), None)

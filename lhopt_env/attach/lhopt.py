@@ -19,7 +19,7 @@ from lhopt_env.attach.groups import Ascent, Display, flattened, params_of, with_
 from lhopt_env.attach.health import trouble
 from lhopt_env.attach.interrupts import Uninterrupted
 from lhopt_env.attach.no_sync import reconcile
-from lhopt_env.attach.options import agent_and_settings, as_budget, check_group, given_settings
+from lhopt_env.attach.options import agent_and_settings, as_budget, check_group
 from lhopt_env.attach.owners import model_of
 from lhopt_env.attach.parcels import ROOM
 from lhopt_env.attach.passes import BackwardPasses
@@ -64,7 +64,7 @@ class LHOpt(torch.optim.Optimizer):
         params: A model, its parameters, or parameter groups. A model is best: it shows each parameter's role, and
             whether the data repeats. A group's `lr` is its starting rate, and its `weight_decay` is kept.
         total_steps: The budget, in calls of `step`. Without one the run is open-ended: judge it under `averaged`.
-        lr: The starting rate. By default it follows from the RMS of the hidden weights.
+        lr: The starting rate. By default each tensor's follows from its size and shape.
         betas: The starting momentum and beta two.
         eps: Adam's epsilon, as in torch. By default it is relative to the size of the gradient.
         weight_decay: Decoupled, as in `torch.optim.AdamW`. By default the policy sets it.
@@ -115,7 +115,7 @@ class LHOpt(torch.optim.Optimizer):
         if not (tensors := sum(bool(each.requires_grad and each.numel()) for each in flattened(self.param_groups))):
             raise ValueError("There is nothing to train: no parameter requires a gradient.")
         keywords = settings | {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        self.policy, self.settings = agent_and_settings(policy, given_settings(keywords, self.param_groups), tensors)
+        self.policy, self.settings = agent_and_settings(policy, keywords, self.param_groups, tensors)
         for group in self.param_groups:
             check_group(group, self.settings)
         owner = model_of(flattened(self.param_groups)) if model is None else model
@@ -342,7 +342,8 @@ class LHOpt(torch.optim.Optimizer):
             validation = self._evaluation.before_decision()
         if group is not None:
             core.trends.loss.pool(group.ranks)
-        observation, moves = core.observe()[0], np.zeros(len(core.hyper.actions))
+        observation, rows = core.observe()[0], core.hyper.rows.count
+        moves = np.zeros(len(self.settings.actions) + rows * len(self.settings.tensor_actions))
         if self.policy is not None and not core.blind[0]:
             moves = np.asarray(self.policy.act(observation), dtype=float)
             if group is not None:
@@ -355,7 +356,7 @@ class LHOpt(torch.optim.Optimizer):
                 "step": int(core.clock.state.steps[0]),
                 "progress": float(core.clock.progress[0]),
                 "loss": loss,
-                "observation": dict(zip(core.statistics.layout.names, observation.tolist(), strict=True)),
+                "observation": dict(zip(core.statistics.layout.names(rows), observation.tolist(), strict=True)),
                 "moves": moves.tolist(),
                 "hyperparameters": self.hyperparameters,
                 **validation,
@@ -482,7 +483,7 @@ class LHOpt(torch.optim.Optimizer):
         ends = [entry["step"] for entry in self.history[1:]] + [int(self._core.clock.state.steps[0])]
         losses = [entry["loss"] for entry in self.history[1:]] + [self._window_loss()]
         windows = [e | {"steps": end, "loss": value} for e, end, value in zip(self.history, ends, losses, strict=False)]
-        return draw({"LHOpt": windows}, self.settings.action_names[: len(self.settings.actions)])
+        return draw({"LHOpt": windows}, [action.name for action in self.settings.run_actions])
 
     @_unwrapped
     def state_dict(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Reads `LHOpt`'s states of formats 1 and 2 as ones of today's."""
+"""Reads `LHOpt`'s states of formats 1 to 3 as ones of today's."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,11 +6,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from lhopt_env.observers.statistics import ratio
+from lhopt_env.observers.sums import Sums
 from lhopt_env.optim.control.hyperparameters import USUAL_CLIP
 from lhopt_env.optim.core import InnerOptimizer
 from lhopt_env.optim.outliers import OutlierState
+from lhopt_env.optim.params import Param, membership
 from lhopt_env.optim.rules.shampoo import REFRESH_STEPS
 from lhopt_env.optim.settings import OptimSettings
+from lhopt_env.policy.actions import parse_action
+from lhopt_env.policy.card import CARD
+from lhopt_env.policy.migration import without_old_heuristics
 
 # Settings that came later, at the values that give the same steps as before.
 _AS_THEY_WERE = {
@@ -20,6 +26,15 @@ _AS_THEY_WERE = {
     "fade_below": 0,
     "heuristics": {},
 }
+# A run that is handed over takes these from its new agent.
+_OF_THE_AGENT = (
+    "actions",
+    "tensor_actions",
+    "largest_tensor_move",
+    "clock",
+    "relative_to",
+    "shrinkage",
+)
 
 
 def from_format_1(run: dict[str, Any], identity: dict[str, Any]) -> dict[str, Any]:
@@ -108,6 +123,59 @@ def from_format_2(run: dict[str, Any]) -> dict[str, Any]:
         "tensors": tensors | {"edits": {}, "aside": {}, "displaced": {}, "extra_states": {}},
         "trainable": None,
         "unreduced": False,
+    }
+
+
+def from_format_3(run: dict[str, Any]) -> dict[str, Any]:
+    """That format held a tensor's own multipliers among the run's. What a heuristic that has gone had taken off a
+    rate or a decay is now taken off its start."""
+    core, settings = run["core"], run["settings"]
+    hyper = {name: np.array(values[0]) for name, values in core["hyperparameters"].items()}
+    learning = np.array(run["trainable"] or [True] * len(hyper["rates"]))
+    own, each = len(settings["actions"]), len(settings.get("tensor_actions", ()))
+    logs, tensor_logs = hyper["log_multipliers"], np.zeros((len(learning), each))
+    if each:
+        rows = logs[own:].reshape(-1, each)[: learning.sum()]
+        tensor_logs[np.flatnonzero(learning)[: len(rows)]] = rows
+    sums = Sums(*np.array(core["sampler"]["sums"][0]).T)
+    damping, relief = (
+        np.exp(core[part][name][0]) if part in core else 1
+        for part, name in (("dominant_damping", "log_damping"), ("weight_decay_relief", "log_excess"))
+    )
+    hyper |= {
+        "log_multipliers": logs[:own],
+        "tensor_logs": tensor_logs,
+        "rms": np.sqrt(ratio(sums.ww, sums.size)),
+        "rates": hyper["rates"] / damping,
+        "weight_decays": hyper["weight_decays"] / relief,
+    }
+    zeros = np.zeros(len(learning))
+    added = {
+        "hyperparameters": hyper,
+        "rows": {"place": zeros, "updates": zeros},
+        "paths": {"marked": zeros, "samples": np.zeros(())},
+    }
+    states = {part: {name: [values.tolist()] for name, values in state.items()} for part, state in added.items()}
+    if "repeats" in core:
+        states["repeats"] = core["repeats"] | {"decided_rate": core["repeats"]["rate"]}
+    as_they_were = {key: CARD[key] for key in ("clock", "relative_to", "largest_tensor_move", "shrinkage")} | {
+        "tensor_actions": []
+    }
+    return run | {"core": core | states, "settings": as_they_were | without_old_heuristics(settings)}
+
+
+def hand_over(run: dict[str, Any], own: OptimSettings, params: Sequence[Param]) -> dict[str, Any]:
+    """The run, for an agent with other actions. Each parameter goes on at the rate that it had."""
+    hyper = {name: np.array(values[0]) for name, values in run["core"]["hyperparameters"].items()}
+    logs = dict(zip(run["settings"]["actions"], hyper["log_multipliers"], strict=True))
+    scoped = (action for action in map(parse_action, logs) if action.scope and action.prefix.name == "lr")
+    rates = sum((logs[action.name] * membership(params, action.scope) for action in scoped), np.zeros(len(params)))
+    hyper["log_multipliers"] = np.array([logs.get(action.name, 0) for action in own.run_actions])
+    hyper["tensor_logs"] = np.outer(rates, np.array(own.tensor_actions) == "lr")
+    agents = own.by_name().items()
+    return run | {
+        "core": run["core"] | {"hyperparameters": {name: [values.tolist()] for name, values in hyper.items()}},
+        "settings": run["settings"] | {key: value for key, value in agents if key in _OF_THE_AGENT},
     }
 
 

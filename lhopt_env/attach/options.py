@@ -11,7 +11,7 @@ import torch
 from lhopt_env.optim.settings import OptimSettings
 from lhopt_env.policy.agent import Agent
 from lhopt_env.policy.loading import load_agent, run_settings
-from lhopt_env.policy.network import shipped_names
+from lhopt_env.policy.network import SHIPPED_RULES
 
 _OWN = {"params", "defaults", "lr", "weight_decay", "maximize", "betas", "eps", "momentum"}
 
@@ -52,7 +52,7 @@ def _as_settings(options: Mapping[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def given_settings(keywords: Mapping[str, Any], groups: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+def _given_settings(keywords: Mapping[str, Any], groups: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """The settings that the constructor's keywords stand for, with the options that all its groups share."""
     _refuse_unsupported(keywords)
     given = {key: value for key, value in keywords.items() if value is not None and key not in _UNSUPPORTED}
@@ -91,16 +91,24 @@ def as_budget(steps: Any) -> int | None:
     return None if steps is None else int(steps)
 
 
-def agent_and_settings(policy: Any, given: dict[str, Any], tensors: int) -> tuple[Agent | None, OptimSettings]:
+def agent_and_settings(
+    policy: Any, keywords: Mapping[str, Any], groups: Sequence[Mapping[str, Any]], tensors: int
+) -> tuple[Agent | None, OptimSettings]:
+    given = _given_settings(keywords, groups)
+    has_rates = "lr" in given or callable(given.get("rule")) or all(g.get("lr") is not None for g in groups)
     if isinstance(policy, str) and policy == "default" and "rule" in given:
         policy = OptimSettings.parse(rule=given["rule"]).rule_name
-        if policy not in shipped_names() or not isinstance(given["rule"], str):
+        if policy not in SHIPPED_RULES or not isinstance(given["rule"], str):
             raise ValueError(
-                f"No policy is shipped for the rule {policy!r}, only for {shipped_names()}. "
+                f"No policy is shipped for the rule {policy!r}, only for {list(SHIPPED_RULES)}. "
                 "Pass one from `lhopt train` as policy=, or policy=None and a rate."
             )
     agent = None if policy is None else load_agent(policy, **given)
     merged = dict(run_settings(agent, given) if agent else given)
     merged.setdefault("quick_start", "warmup" not in given and merged.get("decisions") is None)
-    settings = OptimSettings.parse(**merged).for_tensors(tensors)
-    return load_agent(agent, **given | {"tensors": settings.tensors}) if agent and settings.tensors else agent, settings
+    if agent is None and has_rates:
+        # Nothing moves these rates, so there is nothing to hold back, and a boost would overrule them.
+        merged.setdefault("protect_pretrained", False)
+    settings = OptimSettings.parse(**merged)
+    settings.for_tensors(tensors)
+    return agent, settings

@@ -16,6 +16,8 @@ from lhopt_env.attach.migration import (
     continue_unclipped,
     from_format_1,
     from_format_2,
+    from_format_3,
+    hand_over,
     rule_state_of_format_2,
 )
 from lhopt_env.attach.parcels import from_parcel, to_parcel
@@ -27,8 +29,9 @@ from lhopt_env.optim.master_weights import MasterWeights
 from lhopt_env.optim.params import Param
 from lhopt_env.optim.settings import OptimSettings
 from lhopt_env.optim.torch_updater import TorchUpdater
+from lhopt_env.policy.settings import RULE_NAMES
 
-FORMAT = 3
+FORMAT = 4
 # A state must agree with the optimiser on these.
 _FIXED = ("rule", "actions", "tensor_actions")
 # These stay the optimiser's own: they belong to its agent, or to this process. A state brings all other settings along.
@@ -99,20 +102,21 @@ def unpack(state_dict: dict[str, Any]) -> dict[str, Any]:
     run, tensors = from_parcel(saved["run"]) if saved["format"] > 2 else (json.loads(saved["run"]), None)
     run |= {"format": saved["format"], "total_steps": saved["total_steps"], "tensors": tensors}
     run = from_format_1(run, saved) if saved["format"] == 1 else run
-    return from_format_2(run) if saved["format"] <= 2 else run
+    run = from_format_2(run) if saved["format"] <= 2 else run
+    return from_format_3(run) if saved["format"] <= 3 else run
 
 
 def _settings_to_resume(run: dict[str, Any], own: OptimSettings) -> OptimSettings:
     """As in torch, a loaded state overrules the constructor's hyperparameters."""
     saved, named = run["settings"], own.by_name()
     for key in _FIXED:
-        if saved.get(key, named[key]) != named[key]:
+        if saved[key] != named[key]:
             raise ValueError(f"The state was saved with {key}={saved[key]!r}, but this LHOpt has {named[key]!r}.")
-    saved = saved | clipping_to_resume(saved, own) if run["format"] < FORMAT else saved
+    saved = saved | clipping_to_resume(saved, own) if run["format"] <= 2 else saved
     return OptimSettings.parse(**own.model_dump() | {k: v for k, v in saved.items() if k not in (*_FIXED, *_KEPT)})
 
 
-def _restore(core: InnerOptimizer, run: dict[str, Any]) -> None:
+def _restore(core: InnerOptimizer, run: dict[str, Any], new_clock: bool) -> None:
     """Into a new core, which is of no use if this fails."""
     for name, state in core.states.items():
         # Another agent may have other trackers and heuristics.
@@ -122,8 +126,11 @@ def _restore(core: InnerOptimizer, run: dict[str, Any]) -> None:
         elif vars(state) and not optional:
             raise ValueError(f"The saved state lacks the entry {name!r}.")
     core.hyper.dropouts.restart_from(np.array(run["dropout"]))
+    core.hyper.rows.admit(np.zeros_like(core.updater.state.count))
+    if new_clock:
+        core.clock.open_window_here()
     core.clock.refresh()
-    if not core.clock.is_consistent():
+    if not (new_clock or core.clock.is_consistent()):
         raise ValueError(
             f"The state was saved with another clock than that of decisions={core.settings.decisions} and "
             f"update_cost={core.settings.update_cost}. Pass the values that the run had."
@@ -146,7 +153,7 @@ def resumed_core(
             f"The state has parameter groups of sizes {saved_sizes}, but this LHOpt has {sizes}. "
             "Groups that the run added on its way must be added again before loading."
         )
-    settings, order = _settings_to_resume(run, own.given_settings), run["order"] or range(sum(sizes))
+    order, given = run["order"] or range(sum(sizes)), own.given_settings
     # A framework may have put the groups back without add_param_group.
     known = params_of(groups, model) | dict(zip(parameters, own.params, strict=True))
     parameters, keys = ([each[index] for index in order] for each in (flattened(groups), flattened(saved_groups)))
@@ -156,19 +163,28 @@ def resumed_core(
         dataclasses.replace(known[each], role=role, matrices=count, state={}, trainable=_either(was, known[each]))
         for each, role, count, was in stored
     ]
+    if handed_over := run["format"] <= 3 and _has_default_actions(given):
+        # The agent that was the default, or none, makes way for today's. The rule's state cannot change its kind.
+        run, rule = hand_over(run, given, params), run["settings"]["rule"]
+        given = given.model_copy(update={"rule": rule}) if rule in RULE_NAMES and isinstance(given.rule, str) else given
+    settings = _settings_to_resume(run, given)
     params = [with_options(param, group_of[key], settings) for param, key in zip(params, keys, strict=True)]
     MasterWeights(parameters, params)
     core = make_core(params, run["total_steps"], settings, model)
-    _restore(core, run)
+    _restore(core, run, handed_over)
     if run["started"]:
         entries = [state_dict["state"].get(key, {}) | run["tensors"]["aside"].get(i, {}) for i, key in enumerate(keys)]
         for index, own_entries in enumerate(entries):
             import_tensors(core, index, own_entries)
         if isinstance(core.updater, TorchUpdater):
             core.updater.load_state_dict(_rule_state(core, run, saved_groups[0], entries))
-        if run["format"] < FORMAT:
+        if run["format"] <= 2:
             continue_unclipped(core, run["settings"])
     return core, parameters
+
+
+def _has_default_actions(settings: OptimSettings) -> bool:
+    return all(getattr(settings, key) == OptimSettings.model_fields[key].default for key in _FIXED[1:])
 
 
 def _either(saved: bool | None, known: Param) -> bool:
@@ -176,7 +192,7 @@ def _either(saved: bool | None, known: Param) -> bool:
 
 
 def _rule_state(core: InnerOptimizer, run: dict[str, Any], group: Group, entries: Sequence[Any]) -> dict[str, Any]:
-    if run["format"] < FORMAT:
+    if run["format"] <= 2:
         return rule_state_of_format_2(entries)
     if (key := _rule_key(core)) not in group:
         raise ValueError(f"The state lacks {key!r}. With a torch optimiser as its rule, a run needs the same layout.")

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from lhopt_env.observers.shards import is_sharded
-from lhopt_env.optim.buckets import state_shapes, state_shard
+from lhopt_env.optim.buckets import SKETCHES, state_shapes, state_shard
 from lhopt_env.optim.core import InnerOptimizer
 from lhopt_env.optim.master_weights import HALVES
 from lhopt_env.optim.params import Param
@@ -60,7 +60,7 @@ def import_tensors(core: InnerOptimizer, index: int, entries: dict[str, Any]) ->
             raise ValueError(f"The saved state of {owner} lacks the entry {name!r}.")
     for name, entry in tensors.items():
         shard = state_shard(param, rule, name) if param.shard else None
-        sketch = name in ("previous", "direction") and name not in rule.buffers
+        sketch = name in SKETCHES and name not in rule.buffers
         if sketch and param.stride > 1 and entry.shape == param.shape and not entry.is_sparse:
             entry = _whole(entry).reshape(1, -1)[:, :: param.stride]
         expected = shard.shape if shard else param.shape if entry.is_sparse else shapes[name]

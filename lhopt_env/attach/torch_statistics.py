@@ -21,7 +21,9 @@ from lhopt_env.optim.params import Param, membership, plain_path, real_gradient,
 
 # The weight that earlier samples keep in the noise scale, which one pair of gradients estimates poorly.
 NOISE_MEMORY = 0.8
-_SCALARS = [tracker for tracker in TRACKERS.values() if tracker.axes == ("scopes",)]
+# A monitor has no windows, and so no moves. Roots and roles help an agent, and would tell a reader nothing new.
+_BY_SCOPE = [tracker for tracker in TRACKERS.values() if tracker.axes == ("scopes",) and tracker.needs != "moves"]
+_SCALARS = [tracker for tracker in _BY_SCOPE if not tracker.name.startswith(("root-", "vector-"))]
 _NEEDS = {tracker.needs for tracker in _SCALARS if tracker.needs}
 _ONLY = np.ones(1, dtype=bool)
 
@@ -115,7 +117,7 @@ class TorchStatistics:
         sums = sampler.measure(self._samples(updates, rates, digests))
         if not (sums.any() and np.isfinite(sums).all()):
             return None
-        snapshot = sampler.snapshot(sums, self._membership, rates)
+        snapshot = sampler.snapshot(sums, lambda values: values @ self._membership, rates)
         columns = {tracker.name: tracker.function(snapshot) for tracker in _SCALARS}
         # The first scope is "all".
         unit = np.sqrt(np.maximum(snapshot.sums.gg, snapshot.sums.pp))[:, 0]

@@ -87,7 +87,7 @@ class Stacked(Backend):
             raise CannotStack("in float16 each member has a loss scale of its own")
         self.members, self.shared, self._task, self._device = len(seeds), shared, task, device
         self._seeds = [seeds[0]] * self.members if shared else list(seeds)
-        self._steers_dropout = any(action.prefix.name == "dropout" for action in settings.all_actions)
+        self._steers_dropout = "dropout" in settings.moved
         self.randomness = Randomness(seeds[0], Purpose.MODEL, device)
         with self.randomness:
             self.model = build_model(task, device)
@@ -98,7 +98,7 @@ class Stacked(Backend):
         if {parameter.dtype for parameter in self.model.parameters()} != {torch.float32}:
             raise CannotStack("its parameters are not all float32")
         # Small tensors cost more in calls than in arithmetic, so all vectors are one unless a scope parts them.
-        join_vectors = not settings.module_scopes
+        join_vectors = not (settings.module_scopes or settings.per_tensor or settings.relative_to == "tensor")
         self._pass = Pass(task, self._build(seeds[0]), device, join_vectors)
         variant = (task.autocast, task.validation is None, join_vectors, shared, self.members, type(self))
         self._graphs = cache.get((self._description, *variant))

@@ -18,8 +18,11 @@ from lhopt_env.env.settings import EnvSettings
 from lhopt_env.optim.core import InnerOptimizer
 from lhopt_env.tasks.job import build_model
 from lhopt_env.tasks.randomness import Purpose, Randomness
-from lhopt_env.tasks.registry import task_source
+from lhopt_env.tasks.registry import draw, task_source
 from lhopt_env.tasks.task import Task
+
+# The rows for tasks that are drawn, unless `tensors` is set. No built-in family has more.
+DRAWN_TENSORS = 32
 
 
 def episode_seed(seed: int | None, generator: np.random.Generator) -> int:
@@ -36,13 +39,9 @@ class Launcher:
         self._graphs = GraphCache()
         self._warned: set[str] = set()
         self._fitting: tuple[Task | None, int] = (None, 0)
-        per_tensor = settings.tensor_observers or settings.tensor_actions
-        if per_tensor and settings.tensors is None and not isinstance(self.source, Task):
-            raise ValueError(
-                "The tasks are drawn, and their models may differ. For observations or actions per tensor, "
-                "set tensors= to the most trainable tensors that any of them has."
-            )
-        if per_tensor or settings.module_scopes or not settings.stackable:
+        if settings.per_tensor and settings.tensors is None and not isinstance(self.source, Task):
+            self.settings = settings = settings.model_copy(update={"tensors": DRAWN_TENSORS})
+        if settings.per_tensor or settings.module_scopes or not settings.stackable:
             # These can only be checked against a model. Doing so now puts the error where the mistake was made.
             task = self.draw(0)
             backend = Single(task, 0, self.device, settings)
@@ -51,7 +50,7 @@ class Launcher:
 
     @with_gradients
     def draw(self, seed: int) -> Task:
-        return self.source if isinstance(self.source, Task) else self.source.draw(seed)
+        return draw(self.source, seed)
 
     @with_gradients
     def check_fits(self, members: int, task: Task) -> None:

@@ -15,8 +15,8 @@ from lhopt_env.tasks.task import Task
 class EnvSettings(OptimSettings):
     task: Any = None
     """A `Task`, the name of a task or family, a `Family`, "file.py:name", a list of these, or a dict from these to
-    weights. By default eight built-in families."""
-    action_type: Literal["discrete", "continuous"] = "discrete"
+    weights. By default family-varied."""
+    action_type: Literal["discrete", "continuous"] = "continuous"
     """A `MultiDiscrete` of factors, or a `Box` of log-factors in which 1 is the largest move."""
     reward: Any = "log-loss"
     """"log-loss", "terminal", or a function from an `Outcome` to a float."""

@@ -6,15 +6,16 @@ import numpy as np
 from gymnasium import spaces
 
 from lhopt_env.env.settings import EnvSettings
-from lhopt_env.policy.settings import observation_layout
+from lhopt_env.policy.layout import Layout
 
 
 class Spaces:
     def __init__(self, settings: EnvSettings) -> None:
-        layout = observation_layout(settings)
-        self.observation_names, self.action_names = list(layout.names), settings.action_names
-        self.observation = spaces.Box(-layout.limits, layout.limits, dtype=np.float32)
-        self.log_factors = [np.array(action.log_factors) for action in settings.all_actions]
+        layout = Layout(settings)
+        rows = layout.tensors
+        self.observation_names, self.action_names = layout.observation_names(rows), layout.action_names(rows)
+        self.observation = spaces.Box(-layout.limits(rows), layout.limits(rows), dtype=np.float32)
+        self.log_factors = layout.log_factors(rows)
         self._largest = np.array([factors[-1] for factors in self.log_factors])
         self._choices = np.array([len(factors) for factors in self.log_factors])
         self._discrete = settings.action_type == "discrete"

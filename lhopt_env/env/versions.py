@@ -1,14 +1,22 @@
-"""The registered environments. A version keeps its spaces, so its defaults are written out here."""
+"""The registered environments. A version keeps its spaces, so what makes them is written out here."""
+
+from typing import Any
 
 import gymnasium
 
-_V1_FAMILIES = (
+from lhopt_env.names import unknown
+from lhopt_env.policy.card import CARD
+
+_V0_FAMILIES = (
     *("classification", "regression", "autoencoder", "convolution", "recurrent", "transformer", "quadratic"),
-    *("fine-tuning", "images", "residual", "code", "repetition", "adaptation"),
+    "fine-tuning",
+)
+_V1_FAMILIES = (
+    *(*_V0_FAMILIES, "images", "residual", "code", "repetition", "adaptation"),
     *("field", "factors", "bag", "linear", "unscaled", "few-labels", "augmented", "short", "rescaled"),
 )
-# The settings of the default shipped policy, as it was when this version was made.
-V1 = {
+V0 = CARD | {"task": tuple(f"family-{name}" for name in _V0_FAMILIES), "action_type": "discrete", "quick_start": False}
+V1 = V0 | {
     "task": tuple(f"family-{name}" for name in _V1_FAMILIES),
     "rule": "shampoo",
     "actions": ("lr", "lr-embedding", "lr-head", "lr-vector", "momentum", "weight-decay", "gradient-accumulation"),
@@ -25,15 +33,19 @@ V1 = {
     "fade_below": 0.5,
     "relative_lr": 0.05,
     "relative_decay": 0.003,
-    "most_decay": 30.0,
-    "balance_embeddings": True,
-    "damp_dominant": True,
     "protect_pretrained": True,
-    "heuristics": {"dominance": 2.2, "most_growth": 6.0, "every_step": 2.0, "enough_passes": 4.0, "longest_pass": 0.3},
 }
+# The latest version has the defaults of the settings themselves.
+VERSIONS: dict[str, dict[str, Any]] = {"LHOpt-v0": V0, "LHOpt-v1": V1, "LHOpt-v2": {}}
+
+
+def settings_of(name: str) -> dict[str, Any]:
+    if (short := str(name).removeprefix("lhopt_env:")) not in VERSIONS:
+        raise unknown("environment id", name, VERSIONS)
+    return VERSIONS[short]
 
 
 def register() -> None:
-    single = "lhopt_env.environment:LHOptEnv"
-    gymnasium.register("LHOpt-v0", single, vector_entry_point="lhopt_env.vector:LHOptVectorEnv")
-    gymnasium.register("LHOpt-v1", single, vector_entry_point="lhopt_env.vector:NextStepVectorEnv", kwargs=V1)
+    for name, settings in VERSIONS.items():
+        vector = "lhopt_env.vector:" + ("LHOptVectorEnv" if settings is V0 else "NextStepVectorEnv")
+        gymnasium.register(name, "lhopt_env.environment:LHOptEnv", vector_entry_point=vector, kwargs=settings)

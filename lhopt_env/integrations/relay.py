@@ -1,7 +1,9 @@
 """What the framework helpers share: losses and the run's length go to `LHOpt`, and what it does goes to a logger."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from statistics import fmean
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,6 +12,19 @@ from lhopt_env.attach.groups import flattened
 from lhopt_env.attach.lhopt import LHOpt
 from lhopt_env.attach.saved_run import unpack
 from lhopt_env.observers.shards import is_sharded
+from lhopt_env.policy.settings import TENSOR_SCOPE
+
+
+def _over_tensors(observation: Mapping[str, float]) -> dict[str, float]:
+    """With the tensors' rows as one mean. A large model would else give a logger thousands of curves."""
+    columns = defaultdict(list)
+    for name, value in observation.items():
+        row, _, entry = name.partition("/")
+        if not TENSOR_SCOPE.fullmatch(row):
+            columns[name].append(value)
+        elif entry != "present" and observation[f"{row}/present"]:
+            columns[f"tensors/{entry}"].append(value)
+    return {name: fmean(values) for name, values in columns.items()}
 
 
 class Relay:
@@ -114,7 +129,10 @@ class Relay:
         optimizer, values, statistics = self.optimizer, {}, {}
         if len(optimizer.history) > self._decisions:
             decision = optimizer.history[-1]
-            values, statistics = decision["hyperparameters"] | {"loss": decision["loss"]}, decision["observation"]
+            values = {
+                name: value for name, value in decision["hyperparameters"].items() if not TENSOR_SCOPE.search(name)
+            }
+            values, statistics = values | {"loss": decision["loss"]}, _over_tensors(decision["observation"])
         elif optimizer.skipped_steps == self._skipped:
             return
         values["skipped-steps"] = optimizer.skipped_steps

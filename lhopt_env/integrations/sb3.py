@@ -10,6 +10,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvS
 
 from lhopt_env.env.population import Population
 from lhopt_env.env.settings import PopulationSettings
+from lhopt_env.env.versions import settings_of
 from lhopt_env.environment import LHOptEnv, check_render_mode
 from lhopt_env.integrations.sb3_agents import as_policy, layout_of
 from lhopt_env.integrations.sb3_networks import TensorPolicy
@@ -26,11 +27,11 @@ _CONFIGURABLE = ("task", "lr", "steps", "update_cost", "fault_rate")
 
 
 class PopulationVecEnv(VecEnv):
-    """The keywords are the fields of `PopulationSettings`, with `shared` on unless it is set."""
+    """The keywords are the fields of `PopulationSettings`. They default to those of `id`, with `shared` on."""
 
-    def __init__(self, num_envs: int, render_mode: str | None = None, **settings: Any) -> None:
+    def __init__(self, num_envs: int, render_mode: str | None = None, id: str = "LHOpt-v0", **settings: Any) -> None:
         self.render_mode = check_render_mode(render_mode)
-        self.settings = PopulationSettings.parse(**{"shared": True} | settings)
+        self.settings = PopulationSettings.parse(**settings_of(id) | {"shared": True} | settings)
         self._population = Population(num_envs, self.settings, keep_history=render_mode is not None)
         spaces, self.settings = self._population.spaces, self._population.settings
         self.observation_names, self.action_names = spaces.observation_names, spaces.action_names

@@ -12,8 +12,8 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import Schedule
 from torch import Tensor, nn
 
+from lhopt_env.policy.actor import TENSOR
 from lhopt_env.policy.layout import Layout
-from lhopt_env.policy.network import TENSOR
 
 
 def tanh_layers(widths: Sequence[int]) -> nn.Sequential:

@@ -17,6 +17,7 @@ MOST_WEIGHTS = 2**22
 # The statistics read a sketch of each tensor: every n-th weight. These many keep a cosine's error near 0.003.
 SKETCH_OF_MODEL, SKETCH_OF_TENSOR = 100_000, 256
 LONGEST_STRIDE = 41
+SKETCHES = ("previous", "direction", "start", "move")
 
 
 def sketch_stride(size: int, weights: int) -> int:
@@ -30,7 +31,7 @@ def sketch_stride(size: int, weights: int) -> int:
 
 def _other_shapes(param: Param, rule: Rule, members: int) -> dict[str, tuple[int, ...]]:
     """Of the state that is not shaped like the weights, over all ranks."""
-    sketches = [name for name in ("previous", "direction") if param.stride > 1 and name not in rule.buffers]
+    sketches = [name for name in SKETCHES if param.stride > 1 and name not in rule.buffers]
     extra = {name: (members, *shape) for name, shape in rule.extra_state().items()}
     return dict.fromkeys(sketches, (members, -(-param.size // param.stride))) | extra
 
@@ -43,8 +44,9 @@ def state_shard(param: Param, rule: Rule, name: str) -> Shard:
 
 
 def state_shapes(param: Param, rule: Rule, members: int) -> dict[str, tuple[int, ...]]:
-    """All that a bucket keeps for a parameter on this rank. "previous" and "direction" are sketches."""
+    """All that a bucket keeps for a parameter on this rank."""
     names = ["previous"] * (not param.sparse) + ["direction"] * (not rule.elementwise)
+    names += ["start", "move"] * param.has_path
     others, shapes = _other_shapes(param, rule, members), {}
     for name in (*names, *rule.buffers, *rule.extra_state()):
         shapes[name] = others.get(name, tuple(param.weight.shape))

@@ -186,7 +186,12 @@ class InnerOptimizer:
         }
         for heuristic in self.heuristics.values():
             run |= heuristic.readings(clock)
-        return self.statistics.observe(self.hyper, run)
+        self.hyper.rows.admit(self.updater.state.count)
+        with torch.no_grad(), without_autocast(self.params[0].weight.device):
+            if not self.updater.buckets:
+                # A run that was loaded or copied may decide before its next update.
+                self.updater.admit([None] * len(self.params))
+            return self.statistics.observe(self.hyper, self.updater, clock.window_schedule, run)
 
     @property
     def blind(self) -> np.ndarray:
@@ -199,9 +204,14 @@ class InnerOptimizer:
         self.updater.check_reached()
         for heuristic in self.heuristics.values():
             heuristic.decide(Evidence(rows, self.statistics.sampler.state.sums, self.clock))
+        moving = self.statistics.moving(self.hyper, self.updater) & rows[:, None]
+        self.hyper.measure(self.statistics.sampler.state.sums, moving)
+        with torch.no_grad():
+            self.statistics.paths.next_window(self.updater.buckets, rows)
+        self.hyper.rows.next_window(rows, self.updater.state.count)
         for part in (self.clock, self.statistics, self.trends, self.clipper, self.invalid):
             part.next_window(rows)
-        self.hyper.move(moves, self.clock.share)
+        self.hyper.move(moves, moving)
         self._record_activations()
 
     def report_validation(self, losses: np.ndarray, rows: np.ndarray) -> None:
@@ -221,6 +231,8 @@ class InnerOptimizer:
             "outliers": self.clipper.outliers,
             "updater": self.updater,
             "hyperparameters": self.hyper,
+            "rows": self.hyper.rows,
+            "paths": statistics.paths,
             "average": self.average,
             "pairs": statistics,
             "sampler": statistics.sampler,

@@ -18,6 +18,8 @@ Gradients = Sequence[Tensor | None]
 """One for each parameter."""
 # Stands for the size of weights that all start at zero.
 USUAL_RMS = 0.1
+# The usual size of a vector or a table: between that of a bias and that of a gain.
+UNSUMMED_RMS = 0.3
 # Where embeddings stand in, they count as if they began at this RMS or more. No sum over inputs keeps them small.
 SMALLEST_TABLE = 0.07
 # A convolution's kernel is shorter than this, and an expert's matrix is not.
@@ -51,6 +53,8 @@ class Param:
     """Whether only the rows that have a gradient are updated."""
     stride: int = 1
     """The statistics read every so many of its weights."""
+    has_path: bool = False
+    """Whether they follow its net moves."""
 
     @cached_property
     def size(self) -> int:
@@ -61,6 +65,20 @@ class Param:
         """Rows and columns, with a convolution kernel flattened per output channel."""
         rows = next((length for length in self.shape[self.matrices > 1 :] if length > 1), 1)
         return rows, self.size // rows // self.matrices
+
+    @property
+    def sketch_scale(self) -> float:
+        """The weights that each value of a sketch stands for."""
+        return 1 if self.stride == 1 else self.size / -(-self.size // self.stride)
+
+    @property
+    def usual_rms(self) -> float:
+        """For its shape: 1 / sqrt(fan-in) keeps a layer's output as large as its input. Others sum over nothing.
+
+        That includes a tensor which is broadcast over the batch, such as a `[1, channels, height, width]` grid.
+        """
+        summed = self.role in ("hidden", "head") and not (len(self.shape) > 2 and self.shape[0] == 1)
+        return max(1, self.matrix[1]) ** -0.5 if summed else UNSUMMED_RMS
 
     @property
     def pieces(self) -> int:

@@ -1,6 +1,6 @@
 """Feeds the sampler from the optimiser's buckets, and makes the observation."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from lhopt_env.devices import upload
 from lhopt_env.observers.activations import Activations
-from lhopt_env.observers.sampler import Sample, Sampler
+from lhopt_env.observers.moves import Moves, random_walk
+from lhopt_env.observers.sampler import SIZE, UU, Sample, Sampler
 from lhopt_env.observers.shards import Shards
 from lhopt_env.observers.state import State, entry
 from lhopt_env.observers.statistics import ratio
@@ -20,11 +21,12 @@ from lhopt_env.optim.buckets import Bucket, sketch_stride
 from lhopt_env.optim.clipping import Clipper
 from lhopt_env.optim.control.hyperparameters import Hyperparameters
 from lhopt_env.optim.params import SMALLEST_TABLE, USUAL_RMS, Gradients, Param, membership, trainable_size, typical
+from lhopt_env.optim.paths import Paths
 from lhopt_env.optim.settings import OptimSettings
 from lhopt_env.optim.updater import Updater
 from lhopt_env.policy.settings import ROLES, observation_layout, summary_fields
 
-_MM, _GM = map(Sums._fields.index, ("mm", "gm"))
+_GG, _MM, _GM = map(Sums._fields.index, ("gg", "mm", "gm"))
 # The first hidden matrix counts as if its weights were at most this many times as large as the others'.
 LARGEST_INPUT = 4
 
@@ -56,7 +58,8 @@ class Statistics:
         for param in params:
             param.stride = 1 if kinds else sketch_stride(param.size, trainable_size(params))
         self._scopes = np.stack([membership(params, scope) for scope in settings.scopes], axis=1).astype(float)
-        self._tensors = np.array([membership(params, row) for row in settings.tensor_scopes]).reshape(-1, len(params)).T
+        self.paths = Paths(params, members, "moves" in settings.needs, shards)
+        self._usual_rms = np.array([param.usual_rms for param in params])
         self._role_sizes = np.array([membership(params, role) * [param.size for param in params] for role in ROLES])
         sizes = [param.size for param in params]
         self.sampler = Sampler(sizes, members, settings.needs, settings.variance_threshold, shards)
@@ -94,8 +97,7 @@ class Statistics:
             elif any(gradient is not None for gradient in own):
                 g, w = bucket.sketch(bucket.stack(own)), bucket.sketch(bucket.context.weights())
                 five = (g, bucket.state["previous"], updater.momentum(bucket), bucket.last_direction(), w)
-                scale = 1 if first.stride == 1 else first.size / -(-first.size // first.stride)
-                yield Sample(bucket.indices, [tensor.contiguous() for tensor in five], first.size, scale)
+                yield Sample(bucket.indices, [tensor.contiguous() for tensor in five], first.size, first.sketch_scale)
 
     def sample(
         self, updater: Updater, clipper: Clipper, gradients: Gradients, rows: np.ndarray, norms: np.ndarray
@@ -115,6 +117,7 @@ class Statistics:
         self.sampler.add(
             sums, np.where(clipper.state.correction, np.maximum(clipper.running_norm, largest / 4), largest), rows
         )
+        self.paths.state.samples += rows
         if kept:
             self._summarise(kept, gradients, rows)
 
@@ -139,9 +142,28 @@ class Statistics:
 
     def next_window(self, rows: np.ndarray) -> None:
         self.sampler.forget(rows, self._settings.statistics_memory)
+        self.paths.state.samples[rows] *= self._settings.statistics_memory
         self.summaries.next_window(rows)
 
-    def observe(self, hyper: Hyperparameters, run: dict[str, np.ndarray]) -> np.ndarray:
+    def _moves(self, hyper: Hyperparameters, updater: Updater, schedule: np.ndarray) -> np.ndarray:
+        """`[members, params, fields of Moves]`, after a window whose mean base schedule was `schedule`."""
+        products, sums = self.paths.measure(updater.buckets), self.sampler.state.sums
+        sizes = self._role_sizes.sum(0) * (updater.state.count > 0)
+        # A sample of a sparse table holds all of its update, and few of its weights.
+        sparse = [param.sparse for param in self._params]
+        samples = np.where(sparse, self.paths.state.samples[:, None], ratio(sums[..., SIZE], sizes))
+        step = (hyper.applied_rates * schedule[:, None]) ** 2 * ratio(sums[..., UU], samples)
+        walk = step * random_walk(updater.state.count - hyper.rows.state.updates, 1 - hyper.values["momentum"])
+        others = (walk * (products[..., 1] > 0), sizes * hyper.values["lr"] ** 2, sizes * self._usual_rms**2)
+        return np.concatenate([products, np.stack(others, axis=2)], axis=2)
+
+    def moving(self, hyper: Hyperparameters, updater: Updater) -> np.ndarray:
+        """`[members, params]`: which were updated in this window, and have shown a sample that they move."""
+        return (updater.state.count > hyper.rows.state.updates) & (self.sampler.state.sums[..., UU] > 0)
+
+    def observe(
+        self, hyper: Hyperparameters, updater: Updater, schedule: np.ndarray, run: dict[str, np.ndarray]
+    ) -> np.ndarray:
         """`[members, entries]`."""
         settings, sampler, scopes, added_ww = self._settings, self.sampler, self._scopes, np.zeros(1)
         sums = sampler.state.sums
@@ -155,17 +177,27 @@ class Statistics:
                 squares = first_ww / np.maximum(self._role_sizes.sum(0), 1)
                 added_ww = np.maximum(added_ww, leading * (SMALLEST_TABLE**2 - squares))
             sums = self._without_dominant_input(sums)
-        logs, count = hyper.state.log_multipliers, len(settings.actions)
+        moves, sizes, plain = self._moves(hyper, updater, schedule), self._role_sizes.sum(0), sampler.state.sums
+        heat = hyper.values["lr"] * np.sqrt(plain[..., _GG] * plain[..., UU])
+        heat, learning = ratio(heat, heat.sum(1, keepdims=True)), sizes * sampler.sampled.any(0)
 
-        def snapshot(sums: np.ndarray, inside: np.ndarray, multipliers: np.ndarray) -> Snapshot:
-            shares = ratio((self._role_sizes @ inside).T, (self._role_sizes.sum(0) @ inside)[:, None])
-            others = {"run": run, "hyperparameters": multipliers, "summaries": self.summaries.report(), "roles": shares}
-            return sampler.snapshot(sums, inside, hyper.values["lr"], added_ww, **others)
+        def snapshot(sums: np.ndarray, add: Callable[[np.ndarray], np.ndarray], multipliers: np.ndarray) -> Snapshot:
+            return sampler.snapshot(sums, add, hyper.values["lr"], added_ww)._replace(
+                run=run,
+                hyperparameters=multipliers,
+                summaries=self.summaries.report(),
+                roles=ratio(add(self._role_sizes).T, add(sizes[None]).T),
+                moves=Moves(*(add(field) for field in moves.transpose(2, 0, 1))),
+                heat=add(heat),
+                weights=add(learning[None])[0] / max(1, learning.sum()),
+            )
 
-        whole = snapshot(sums, scopes, logs[:, :count][:, ~hyper.is_rate[:count]])
-        if not settings.tensor_scopes:
+        whole = snapshot(sums, lambda values: values @ scopes, hyper.state.log_multipliers[:, ~hyper.is_rate])
+        if not settings.per_tensor:
             return self.layout(whole)
-        return self.layout(whole, snapshot(sampler.state.sums, self._tensors.astype(float), logs[:, count:]))
+        rows = hyper.rows
+        of_tensors = snapshot(plain, rows.gather, rows.gather(hyper.state.tensor_logs).reshape(self._members, -1))
+        return self.layout(whole, of_tensors, rows.gather(self.moving(hyper, updater)))
 
     def _without_dominant_input(self, sums: np.ndarray) -> np.ndarray:
         """Shrinks the sums of a first hidden matrix whose weights start far larger than the others'.

@@ -54,7 +54,7 @@ class TorchUpdater(Updater):
             i: torch.nn.Parameter(p.weight.detach()) for i, p in enumerate(params) if p.is_float and p.size
         }
         self.optimizer = _build(settings.rule, list(self._proxies.values()))
-        self._moved = {action.prefix.name for action in settings.all_actions}
+        self._moved = settings.moved
         group = self.optimizer.param_groups[0]
         betas = group.get("betas") or (group.get("momentum"), next((group[k] for k in _BETA_TWO if k in group), None))
         own = {"momentum": betas[0], "adam_beta_two": betas[1], "adam_eps": group.get("eps"), "lr": group["lr"]}

@@ -20,6 +20,9 @@ from lhopt_env.optim.rules.base import Coefficients, Kernels, Rule
 from lhopt_env.optim.settings import OptimSettings
 
 SMALLEST_EPS = 1e-30
+# One call of the fused kernel has one rate. More tensors than these with rates of their own are quicker as a stack,
+# unless each is so large that its call costs less than the stack's further passes over it.
+MOST_FUSED_CALLS, LARGE_TENSOR = 4, 2**15
 
 
 class UpdaterState(State):
@@ -79,6 +82,7 @@ class Updater:
     def _regroup(self, gradients: Gradients) -> None:
         params, members, changed = self._params, self._members, not self.buckets
         for param, rule, gradient in zip(params, self.rules, gradients, strict=True):
+            param.sparse |= "previous" in param.state and param.state["previous"].is_sparse
             if gradient is not None:
                 by_rows = gradient.is_sparse and gradient.sparse_dim() == 1
                 if by_rows and not param.sparse and rule == Adam() and self._settings.clipping_kind != "value":
@@ -180,7 +184,7 @@ class Updater:
                 shared[bucket] = table[:, span]
             elif bucket.params[0].sparse:
                 bucket.update_rows(own[0])  # type: ignore[arg-type]
-            elif self._members == 1 and _can_fuse(bucket):
+            elif self._members == 1 and _can_fuse(bucket, table[0, span]):
                 _fuse(bucket, own, table[:, span], fused)
                 if bucket.masked:
                     decaying += zip(bucket.params, range(span.start, span.stop), strict=True)
@@ -188,8 +192,8 @@ class Updater:
                 bucket.apply(bucket.direction(own), table[:, span])
         for bucket, direction in self._division.directions(gradients) if self._division else ():
             bucket.apply(direction, shared[bucket])
-        for (numbers, _), tensors in fused.items():
-            fused_update(tensors, Coefficients(*numbers))
+        if fused:
+            fused_update(fused)
         if decaying:
             params, rows = zip(*decaying, strict=True)
             decay_masked(params, table.take(rows, 1))
@@ -224,11 +228,12 @@ class Updater:
         return bucket.sketch(bucket.state["momentum"])
 
 
-def _can_fuse(bucket: Bucket) -> bool:
+def _can_fuse(bucket: Bucket, rates: np.ndarray) -> bool:
     """Adam's fused kernel walks its tensors' memory in step."""
     first = bucket.params[0].weight
     is_adam = type(bucket.rule) is Adam and (first.is_cpu or first.is_cuda)
-    return is_adam and all(param.weight.is_contiguous() for param in bucket.params)
+    pays = len(rates) <= MOST_FUSED_CALLS or first.numel() >= LARGE_TENSOR or len({*rates.tolist()}) <= MOST_FUSED_CALLS
+    return is_adam and pays and all(param.weight.is_contiguous() for param in bucket.params)
 
 
 def _fuse(bucket: Bucket, gradients: Gradients, table: np.ndarray, fused: dict[Any, list[Any]]) -> None:

@@ -42,29 +42,13 @@ class HeuristicSettings(Settings):
     boost_per_decision: NonNegativeFloat = 0.55
     most_boost: PositiveFloat = 32
 
-    # For damp_dominant.
-    dominance: PositiveFloat = 1.5
-    """A matrix is damped once its |g| |w| is this many times that of all others. Less would touch healthy models."""
-    most_damping: PositiveFloat = 50
-
-    # For balance_embeddings.
-    embedding_range: Pair = (0.3, 10)
-
-    # For most_decay.
-    long_run: PositiveInt = 3000
-    """Past this budget, a raise of the weight decay is divided by a power of the excess."""
-    long_run_power: NonNegativeFloat = 1 / 3
-
-    # For the weight decay of weights that start near zero.
-    most_growth: PositiveFloat | None = None
-    """Past this multiple of the hidden weights' starting RMS, a matrix's weight decay falls as its own RMS rises."""
-
     # For the trackers of repeated data.
     marked_examples: PositiveInt = 64
     marking_steps: PositiveInt = 8
-    enough_passes: PositiveFloat = 12
+    enough_passes: PositiveFloat = 4
     """After this many passes their length is known well enough, and watching ends."""
-    longest_pass: PositiveFloat = 1
+    longest_pass: PositiveFloat = 0.3
     """Watching also ends if nothing has come back within this share of the budget: so few passes do little harm."""
-    every_step: PositiveFloat = 0.9
-    """Examples that come back at this share of the steps are a fixed problem, and not repeated data."""
+    every_step: PositiveFloat = 2
+    """Examples that come back at this share of the steps are a fixed problem, and not repeated data. Above 1
+    none are."""

@@ -1,10 +1,15 @@
 """Where each entry stands in the flat observation and action of an agent."""
 
+from typing import Any
+
 import numpy as np
 
-from lhopt_env.policy.actions import parse_action
+from lhopt_env.policy.layers import library_of
 from lhopt_env.policy.own import name_of
 from lhopt_env.policy.settings import PolicySettings, observation_layout
+
+# An action that has nothing to gain while this tracker reads zero. PPO would learn only noise from it there.
+GATES = {"gradient-accumulation": "log-update-cost", "weight-decay": "log-planned-passes"}
 
 
 class Layout:
@@ -14,14 +19,14 @@ class Layout:
     """
 
     def __init__(self, settings: PolicySettings) -> None:
-        observation = observation_layout(settings.model_copy(update={"tensors": None}))
-        self.observers = list(observation.names)
+        self._observation = observation = observation_layout(settings)
+        self.observers = observation.names(0)
         self.actions = [name_of(action) for action in settings.actions]
-        self.factors = [np.array(parse_action(action).log_factors) for action in settings.actions]
+        self.factors = [np.array(action.log_factors) for action in settings.run_actions]
         self.tensor_observers = list(observation.row_names[1:])
         self.tensor_actions = list(settings.tensor_actions)
-        self.tensor_factors = [np.array(parse_action(f"{each}-tensor-0").log_factors) for each in self.tensor_actions]
-        self.row_width = 1 + len(self.tensor_observers) if self.tensor_observers or self.tensor_actions else 0
+        self.tensor_factors = [np.array(action.log_factors) for action in settings.row_actions]
+        self.row_width = 1 + len(self.tensor_observers) if settings.per_tensor else 0
         self.tensors = (settings.tensors or 0) if self.row_width else 0
         """The rows in an environment. In `LHOpt` there are as many as the model has tensors."""
 
@@ -38,8 +43,11 @@ class Layout:
         return rows
 
     def observation_names(self, rows: int) -> list[str]:
-        row = ("present", *self.tensor_observers)
-        return self.observers + [f"tensor-{index}/{name}" for index in range(rows) for name in row]
+        return self._observation.names(rows)
+
+    def limits(self, rows: int) -> np.ndarray:
+        """The largest size of each entry of the observation."""
+        return self._observation.limits(rows)
 
     def action_names(self, rows: int) -> list[str]:
         return self.actions + [f"{name}-tensor-{index}" for index in range(rows) for name in self.tensor_actions]
@@ -52,15 +60,25 @@ class Layout:
         """`[actions]`: the move that a continuous action of 1 stands for."""
         return np.array([factors[-1] for factors in self.log_factors(rows)])
 
-    def split(self, observation: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def worth_moving(self, observation: Any) -> Any:
+        """`[..., actions]`: 1, or 0 where an action's gate reads zero."""
+        xp, names = library_of(observation), self.action_names(self.rows(observation.shape[-1]))
+        mask = xp.ones((*observation.shape[:-1], len(names)), dtype=observation.dtype)
+        for action, gate in GATES.items():
+            if action in names and gate in self.observers:
+                mask[..., names.index(action)] = observation[..., self.observers.index(gate)] > 0
+        return mask
+
+    def split(self, observation: Any) -> tuple[Any, Any, Any]:
         """What a shared network reads, where `inputs` counts the run's entries and then the tensor observers.
 
         Returns `[..., inputs]` with the mean over the tensors, `[..., rows, inputs]` with each tensor's own values,
         and `[..., rows, 1]`, which is 1 where a row holds a tensor.
         """
-        *batch, entries = observation.shape
-        rows, (run, rest) = self.rows(entries), np.split(observation, [len(self.observers)], -1)
-        present, values = np.split(rest.reshape(*batch, rows, self.row_width or 1), [1], -1)
-        mean = (present * values).sum(-2) / np.maximum(present.sum(-2), 1)
-        repeated = np.broadcast_to(run[..., None, :], (*batch, rows, run.shape[-1]))
-        return np.concatenate([run, mean], -1), np.concatenate([repeated, values], -1), present
+        (*batch, entries), own, xp = observation.shape, len(self.observers), library_of(observation)
+        rows, run = self.rows(entries), observation[..., :own]
+        rest = observation[..., own:].reshape(*batch, rows, self.row_width or 1)
+        present, values = rest[..., :1], rest[..., 1:]
+        mean = (present * values).sum(-2) / present.sum(-2).clip(1)
+        repeated = xp.broadcast_to(run[..., None, :], (*batch, rows, own))
+        return xp.concatenate([run, mean], -1), xp.concatenate([repeated, values], -1), present

@@ -9,6 +9,7 @@ import numpy as np
 
 from lhopt_env.names import unknown
 from lhopt_env.policy.agent import Agent
+from lhopt_env.policy.card import CARD
 from lhopt_env.policy.layout import Layout
 from lhopt_env.policy.network import Policy
 from lhopt_env.policy.own import merge_settings
@@ -56,7 +57,7 @@ class UsersAgent(Agent):
                 f"not a {type(source).__name__}.{hint}"
             )
         self.source: Any = source.fork() if isinstance(source, Agent) else source
-        self.settings = dict(getattr(source, "settings", {}))
+        self.settings = {k: v for k, v in CARD.items() if k not in given} | dict(getattr(source, "settings", {}))
         merged = merge_settings(self.settings, given)
         self._run = {key: value for key, value in merged.items() if key in PolicySettings.model_fields}
 

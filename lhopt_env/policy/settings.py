@@ -2,13 +2,14 @@
 
 import json
 import re
+from dataclasses import replace
 from typing import Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator
 
 from lhopt_env.names import unknown
 from lhopt_env.observers.summaries import FIELDS
-from lhopt_env.observers.trackers import BY_TENSOR, DEFAULT_TRACKERS, TRACKERS, Observation, Tracker
+from lhopt_env.observers.trackers import BY_TENSOR, RUN_TRACKERS, TENSOR_TRACKERS, TRACKERS, Observation, Tracker
 from lhopt_env.policy.actions import PREFIXES, Action, parse_action
 from lhopt_env.policy.constants import HeuristicSettings
 from lhopt_env.settings import Settings
@@ -16,26 +17,28 @@ from lhopt_env.settings import Settings
 RULE_NAMES = ("adamw", "sgd", "muon", "shampoo")
 ROLES = ("hidden", "embedding", "head", "vector")
 TENSOR_SCOPE = re.compile(r"tensor-(\d+)")
-MOST_TENSORS = 4096
+MOST_TENSORS = 100_000
 
 
 class PolicySettings(Settings):
     """What a policy is trained under. Its file stores these, and sets them wherever it is used."""
 
-    rule: Any = "adamw"
+    rule: Any = "shampoo"
     """The update rule: adamw, sgd, muon, shampoo, or a torch optimiser's class or factory."""
-    actions: tuple[Any, ...] = Field(("lr", "momentum", "gradient-accumulation"), min_length=1)
+    actions: tuple[Any, ...] = Field(("lr", "momentum", "weight-decay", "gradient-accumulation"), min_length=1)
     """What the agent moves: each a prefix, or a prefix and a scope, such as lr-hidden; or a `Hyperparameter`."""
-    observers: tuple[Any, ...] = Field(DEFAULT_TRACKERS, min_length=1)
+    observers: tuple[Any, ...] = Field(RUN_TRACKERS, min_length=1)
     """The trackers that make up the observation: names, `Tracker`s, or functions of a `Snapshot`."""
-    scopes: tuple[str, ...] = Field(ROLES, min_length=1)
+    scopes: tuple[str, ...] = Field(("all",), min_length=1)
     """The scopes that trackers report on: roles, modules or "all"."""
-    tensor_observers: tuple[Any, ...] = ()
+    tensor_observers: tuple[Any, ...] = TENSOR_TRACKERS
     """Trackers to report for each tensor too, after the rest of the observation."""
-    tensor_actions: tuple[str, ...] = ()
+    tensor_actions: tuple[str, ...] = ("lr",)
     """Prefixes to move for each tensor too, after the other actions."""
     tensors: int | None = Field(None, ge=1, le=MOST_TENSORS)
-    """The rows of those two. By default the model's trainable tensors; any further rows are empty."""
+    """The rows of those two. By default one for each tensor that trains; any further rows are empty."""
+    largest_tensor_move: float = Field(4.0, gt=1, le=100)
+    """The largest factor by which one decision moves a tensor's own rate."""
     stand_ins: bool = False
     """Where no hidden matrix learns, the scope hidden reads the role that does. Weights of zero get a usual size."""
     statistics_memory: float = Field(0.5, ge=0, le=1)
@@ -47,10 +50,13 @@ class PolicySettings(Settings):
     skip_statistics: tuple[str, ...] = ()
     """Fields to drop from tensor summaries."""
     decisions: int | None = Field(None, ge=1, le=1_000_000)
-    """Decisions per run. By default 32, and more where a window would pass 500 steps."""
+    """Decisions per run, in windows that grow quadratically. By default they follow from `clock`."""
+    clock: Literal["geometric", "quadratic"] = "geometric"
+    """Windows grow by a quarter each, up to a twentieth of the budget, and moves fade with the schedule. Or
+    there are 32 decisions, and more where a window would pass 500 steps."""
     shape: Literal["trapezoid", "constant"] = "trapezoid"
     """The base schedule that the agent's rate multiplies."""
-    warmup: float = Field(0.02, ge=0, le=1)
+    warmup: float = Field(0.0, ge=0, le=1)
     """The share of the budget over which the trapezoid rises."""
     decay: float = Field(0.8, ge=0, le=1)
     """The share of the budget over which the trapezoid falls to zero."""
@@ -60,33 +66,32 @@ class PolicySettings(Settings):
     """The starting beta two."""
     adam_eps: float = Field(1e-4, gt=0)
     """The starting epsilon. Less lets Adam blow the rounding errors of a zero gradient up into steps."""
-    refresh_steps: int = Field(10, ge=10, le=10_000)
+    refresh_steps: int = Field(60, ge=10, le=10_000)
     """The most steps between new preconditioners of shampoo. It starts at 10, and grows with the run up to this."""
-    largest_vocabulary: int = Field(4096, ge=0)
+    largest_vocabulary: int = Field(256, ge=0)
     """Under shampoo, an embedding with more rows takes AdamW. Most of its rows have no gradient at a step."""
-    fade_below: float = Field(0.0, ge=0, le=2)
+    shrinkage: float = Field(1.0, ge=0)
+    """Shampoo discounts the correlations in its Gram matrices by this times the share that chance would give."""
+    fade_below: float = Field(0.5, ge=0, le=2)
     """Shampoo's update shrinks with the momentum once that is below this share of its usual size."""
-    relative_lr: float = Field(0.01, gt=0)
-    """Unless lr is given, the starting rate is this times the RMS of the hidden weights."""
+    relative_lr: float = Field(0.05, gt=0)
+    """Unless lr is given, the starting rate is this times the size of the weights."""
+    relative_to: Literal["tensor", "model"] = "tensor"
+    """Whose size relative_lr and relative_decay refer to: each tensor's own, or the hidden weights' starting RMS."""
     scale_free: bool = True
     """Measure epsilon and SGD's step in running gradient sizes, so that the unit of the loss does not matter."""
-    relative_decay: float = Field(1e-3, ge=0)
-    """Unless weight_decay is given, matrices decay by this over the starting RMS of the hidden weights."""
-    most_decay: float | None = Field(None, ge=1)
-    """The most that actions multiply the decay by. With it, a raise also counts for less in a long run."""
+    relative_decay: float = Field(0.1, ge=0)
+    """Unless weight_decay is given, matrices decay by this over the size of the weights. With relative_to="tensor"
+    it is divided by the root of the number of distinct batches too."""
     clipping: Literal["outliers", "relative", "normalise", "norm", "value", "none"] | None = None
     """Cut only outliers; or clip the norm relative to its running value, that from both sides, the norm itself, each
     value, or nothing. By default outliers, or relative if grad_norm_clip is given or is an action."""
     grad_norm_clip: float | None = Field(None, gt=0)
     """The starting limit for clipping. By default 1.5."""
-    balance_embeddings: bool = False
-    """Start an embedding's rate higher by the root of its RMS over the hidden weights'."""
-    damp_dominant: bool = False
-    """Slow a hidden matrix that outweighs all others in |g| |w|, as a first layer on unscaled inputs does."""
-    protect_pretrained: bool = False
+    protect_pretrained: bool = True
     """When the starting weights look trained, keep the rate low unless the gradients keep asking for more."""
     heuristics: HeuristicSettings = HeuristicSettings()
-    """The constants of the last three, of most_decay and of the trackers of repeated data. As a flag, in JSON."""
+    """The constants of protect_pretrained and of the trackers of repeated data. As a flag, in JSON."""
 
     @property
     def rule_name(self) -> str:
@@ -95,8 +100,7 @@ class PolicySettings(Settings):
 
     @property
     def clipping_kind(self) -> str:
-        prefixes = {*self.tensor_actions, *(parse_action(action).prefix.name for action in self.actions)}
-        return self.clipping or ("relative" if self.grad_norm_clip or "grad-norm-clip" in prefixes else "outliers")
+        return self.clipping or ("relative" if self.grad_norm_clip or "grad-norm-clip" in self.moved else "outliers")
 
     @property
     def ignores_scale(self) -> bool:
@@ -104,19 +108,23 @@ class PolicySettings(Settings):
         return isinstance(self.rule, str) and (self.rule != "sgd" or self.scale_free)
 
     @property
-    def tensor_scopes(self) -> list[str]:
-        per_tensor = self.tensor_observers or self.tensor_actions
-        return [f"tensor-{row}" for row in range(self.tensors or 0)] if per_tensor else []
+    def per_tensor(self) -> bool:
+        return bool(self.tensor_observers or self.tensor_actions)
 
     @property
-    def all_actions(self) -> list[Action]:
-        """The actions, then each tensor's."""
-        rows = (f"{prefix}-{scope}" for scope in self.tensor_scopes for prefix in self.tensor_actions)
-        return [parse_action(name) for name in (*self.actions, *rows)]
+    def run_actions(self) -> list[Action]:
+        return [parse_action(action) for action in self.actions]
 
     @property
-    def action_names(self) -> list[str]:
-        return [action.name for action in self.all_actions]
+    def row_actions(self) -> list[Action]:
+        """Those of each tensor."""
+        rate = replace(PREFIXES["lr"], factors=(1 / self.largest_tensor_move, 1, self.largest_tensor_move))
+        return [Action(name, rate if name == "lr" else PREFIXES[name], None) for name in self.tensor_actions]
+
+    @property
+    def moved(self) -> set[str]:
+        """The prefixes of all actions."""
+        return {*self.tensor_actions, *(action.prefix.name for action in self.run_actions)}
 
     @property
     def needs(self) -> set[str]:
@@ -127,8 +135,7 @@ class PolicySettings(Settings):
     @property
     def module_scopes(self) -> set[str]:
         """The scopes of actions and trackers that name a module or a tensor, and so depend on the model."""
-        scopes = {*self.scopes, *self.tensor_scopes, *(action.scope or "all" for action in self.all_actions)}
-        return scopes - {"all", *ROLES}
+        return {*self.scopes, *(action.scope or "all" for action in self.run_actions)} - {"all", *ROLES}
 
     @property
     def stackable(self) -> bool:
@@ -137,7 +144,7 @@ class PolicySettings(Settings):
 
     def for_tensors(self, count: int) -> Self:
         """With a row for each of a model's trainable tensors."""
-        if not (self.tensor_observers or self.tensor_actions):
+        if not self.per_tensor:
             return self
         if count > (self.tensors or MOST_TENSORS):
             raise ValueError(f"The model has {count} trainable tensors, but tensors={self.tensors or MOST_TENSORS}.")
@@ -225,4 +232,4 @@ def observation_layout(settings: PolicySettings) -> Observation:
     trackers, by_tensor = (
         [as_tracker(each) for each in part] for part in (settings.observers, settings.tensor_observers)
     )
-    return Observation(trackers, dict(labels), by_tensor, settings.tensor_scopes, settings.tensor_actions)
+    return Observation(trackers, dict(labels), by_tensor, settings.tensor_actions)

@@ -20,9 +20,12 @@ from lhopt_env.tasks.named import NAMED_TASKS
 from lhopt_env.tasks.suites import SUITE_TASKS
 from lhopt_env.tasks.task import Task
 from lhopt_env.tasks.unusual import UNUSUAL_FAMILIES
+from lhopt_env.tasks.varied import varied
 
 TASKS: dict[str, Callable[[], Task]] = NAMED_TASKS | SUITE_TASKS
+VARIED = "family-varied"
 ALL_FAMILIES = FAMILIES | HARDER_FAMILIES | UNUSUAL_FAMILIES | DIVERSE_FAMILIES
+ALL_FAMILIES[VARIED] = varied(ALL_FAMILIES)
 # Each task of a benchmark has its peers tuned, which takes minutes.
 DRAWS_PER_FAMILY = 3
 
@@ -96,7 +99,7 @@ def task_source(wanted: Any) -> Task | Family:
     """One task, or a family. A list or a dict from entries to weights is a family that first picks an entry."""
     if isinstance(wanted, Task | Family):
         return wanted
-    wanted = list(FAMILIES) if wanted is None else [wanted] if isinstance(wanted, str) else wanted
+    wanted = [VARIED] if wanted is None else [wanted] if isinstance(wanted, str) else wanted
     if not isinstance(wanted, list | tuple | Mapping):
         hint = " Wrap a function (rng) -> Task in lhopt_env.Family." if callable(wanted) else ""
         raise ValueError(
@@ -114,6 +117,10 @@ def task_source(wanted: Any) -> Task | Family:
         return source if isinstance(source, Task) else source(rng)
 
     return sources[0] if len(sources) == 1 else Family(mix)
+
+
+def draw(source: Task | Family, seed: int) -> Task:
+    return source if isinstance(source, Task) else source.draw(seed)
 
 
 def find_task(name: str) -> Task:

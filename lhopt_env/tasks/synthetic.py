@@ -40,10 +40,10 @@ def _teacher(inputs: np.ndarray, outputs: int, rng: np.random.Generator) -> np.n
 
 
 @cache
-def table(variant: int, features: int) -> tuple[Tensor, Tensor, Tensor]:
+def table(variant: int, features: int, rows: int = ROWS) -> tuple[Tensor, Tensor, Tensor]:
     """Correlated, off-centre features of a few hidden causes; `CLASSES` real targets; and a second, related set."""
     rng = np.random.default_rng([1, variant, features])
-    causes = rng.normal(size=(ROWS, (6, 8, 12, 16)[variant]))
+    causes = rng.normal(size=(rows, (6, 8, 12, 16)[variant]))
     strengths = np.arange(1, causes.shape[1] + 1) ** -rng.uniform(0.2, 1)
     inputs = (causes * strengths) @ rng.normal(size=(causes.shape[1], features))
     inputs = inputs / inputs.std() + 0.03 * rng.normal(size=inputs.shape)

@@ -21,7 +21,7 @@ def settle(recipe, **flags):
 
 @pytest.mark.parametrize("path", sorted(RECIPES.glob("*.toml")), ids=lambda path: path.stem)
 def test_built_in_recipes_are_valid(path):
-    assert make_plan({"out": "run", "recipe": path.stem}).settings.rule in path.read_text()
+    assert make_plan({"out": "run", "recipe": path.stem}).settings.recipe == path.stem
 
 
 def test_flags_override_a_recipe_as_windows_saves_it(mine):
@@ -33,7 +33,6 @@ def test_flags_override_a_recipe_as_windows_saves_it(mine):
 def test_a_flag_also_beats_what_stands_in_its_way(mine):
     assert settle("minutes = 2", episodes="9").minutes is None
     assert settle("episodes = 2", minutes="9").episodes is None
-    assert settle('start_from = "adamw"', imitate="0.1").start_from is None
     started = settle('actions = "lr"\nlayers = 3', start_from="muon")
     assert started.actions == Policy.load("muon").settings["actions"]
     assert settle("", start_from="muon", layers=[str(width) for width in started.layers]).layers == started.layers
@@ -43,8 +42,8 @@ def test_a_flag_also_beats_what_stands_in_its_way(mine):
 def test_every_flag_can_stand_in_a_recipe(mine):
     (mine / "r.toml").write_text('out = "there"\nrecipe = "demo"\nepisodes = 7\nlayers = 5\n[task]\ndigits-mlp = 2')
     settings = make_plan({"recipe": "r.toml"}).settings
-    assert (settings.out.name, settings.steps, settings.minutes, settings.layers) == ("there", 160, None, (5,))
-    assert settings.mixture() == {"digits-mlp": ("digits-mlp", 2)}
+    assert (settings.out.name, settings.steps, settings.minutes, settings.layers) == ("there", 120, None, (5,))
+    assert settings.task == {"digits-mlp": 2}
     (mine / "run").mkdir()
     shutil.copy(RELEASED, mine / "run/checkpoint.pt")
     assert settle("resume = true\nepisodes = 6").episodes == settle("", resume=True, episodes=6).episodes == 30
@@ -58,7 +57,7 @@ def test_every_flag_can_stand_in_a_recipe(mine):
         ("a=1".encode("utf-16"), "not UTF-8"),
         (b"ppo_lr = 1\nppo-lr = 2", "twice"),
         (b'recipe = "r.toml"', "back to itself"),
-        (b'imitate = 0.1\nobservers = "progress"', "needs the tracker"),
+        (b'other_rules = "lion"', "other_rules"),
         (b'task = "digits-mlp=much"', "weight"),
         (b"rule = 3", "Unknown rule"),
         (b"[observers]\na = 1", "observers"),
@@ -90,7 +89,7 @@ def changed(**changes):
         (lambda: saved(torch.ones(3)), "is not from"),
         (lambda: saved({"format": 1}), "is not from"),
         (lambda: changed(network={}), "is damaged"),
-        (lambda: changed(format=3), "format version 3"),
+        (lambda: changed(format=9), "format version 9"),
     ],
 )
 def test_bad_checkpoints_get_one_line_and_are_left_alone(mine, capsys, content, message):

@@ -19,18 +19,16 @@ from lhopt_env import Family, LHOpt, Policy, Tracker
 from lhopt_env.agents import workers
 from lhopt_env.agents.comparison import summarise, verdict
 from lhopt_env.agents.episodes import Player
-from lhopt_env.agents.learner import Learner
-from lhopt_env.agents.network import inputs
+from lhopt_env.agents.learner import Learner, advantages
+from lhopt_env.agents.network import neutral_policy, with_memory
 from lhopt_env.agents.plan import make_plan
 from lhopt_env.agents.recipe import Recipe
 from lhopt_env.agents.rollout import play
-from lhopt_env.agents.teacher import CONSTANTS
 from lhopt_env.agents.train import Training, train
 from lhopt_env.cli import main
 from lhopt_env.integrations.sb3 import WORST, standardise
+from lhopt_env.tasks.examples import Examples
 from lhopt_env.tasks.registry import find_task
-
-PER_TENSOR = {"tensor_observers": ["log-update-size"], "tensor_actions": ["lr"], "tensors": 3}
 
 
 def summary(folder):
@@ -38,14 +36,18 @@ def summary(folder):
 
 
 def test_training_learns_to_raise_a_low_rate_and_writes_its_files(mine, tiny, in_process):
-    train(out="run", episodes=16 * 40, ppo_lr=3e-3, **tiny)
+    train(out="run", episodes=16 * 40, **tiny)
     task, policy = find_task("mine.py:bowl"), Policy.load(mine / "run/policy.safetensors")
     # The largest move is log 4, and the untrained policy's is zero.
-    assert play(task, policy, 0).infos[-1]["hyperparameters"]["lr"] > 8e-3
-    assert (summary(mine / "run")["episodes"], summary(mine / "run")["steps"]) == (640, 40 * 17 * 8)
+    assert play(task, policy, 0).infos[-1]["hyperparameters"]["lr-tensor-0"] > 8e-3
+    assert (summary(mine / "run")["episodes"], summary(mine / "run")["steps"]) == (640, 40 * 18 * 8)
     assert summary(mine / "run")["seconds"] > 0
     curve = EventAccumulator(str(mine / "run/tensorboard")).Reload().Scalars("rollout/gain_over_neutral")
-    assert curve[-1].value > curve[0].value
+    assert curve[-1].value > curve[0].value == 0
+    stages = [Policy.load(path) for path in sorted((mine / "run/stages").iterdir())]
+    assert len({stage.digest for stage in stages}) == 11
+    assert stages[-1].digest == policy.digest
+    assert not any(stages[0].weights[name].any() for name in ("1.weight", "tensor.1.weight", "tensor.direct.weight"))
 
 
 def test_a_run_is_repeatable_kept_from_harm_and_can_be_continued(mine, tiny, in_process):
@@ -55,7 +57,7 @@ def test_a_run_is_repeatable_kept_from_harm_and_can_be_continued(mine, tiny, in_
     assert first.digest == Policy.load("b/policy.safetensors").digest
     with pytest.raises(FileExistsError, match="holds a run already"):
         train(out="a", episodes=80, **tiny)
-    with pytest.raises(ValueError, match="with rule='adamw'"):
+    with pytest.raises(ValueError, match="with rule='shampoo'"):
         train(out="a", resume=True, rule="muon")
     assert train(out="a", resume=True, episodes=32, workers=1).episodes == 112
     train(
@@ -73,33 +75,98 @@ def test_a_checkpoint_of_the_first_release_resumes(tmp_path, in_process):
     released = Path(__file__).with_name("released") / "checkpoint-1.pt"
     shutil.copy(released, tmp_path / "checkpoint.pt")
     tally = train(out=tmp_path, resume=True, episodes=6, ppo_lr=1e-9, workers=1)
-    assert (tally.episodes, tally.updates) == (30, 2)
-    before, after = (torch.load(path, weights_only=True) for path in (released, tmp_path / "checkpoint.pt"))
-    torch.testing.assert_close(after["network"], before["network"])
-    assert after["optimizer"]["state"][0]["step"] == 2 * before["optimizer"]["state"][0]["step"]
+    assert (tally.episodes >= 30, tally.updates) == (True, 2)
+    before, after = torch.load(released, weights_only=True)["network"], Policy.load(tmp_path / "policy.safetensors")
+    np.testing.assert_allclose(after.weights["0.weight"], before["mlp_extractor.actor.0.weight"], atol=1e-6)
+    np.testing.assert_array_equal(after.weights["centre"], before["mlp_extractor.centre"])
 
 
-def test_imitation_gives_a_controller_that_finds_its_update_size(mine, tiny, in_process):
-    flat = dict.fromkeys(CONSTANTS, 0) | {"size": np.log(2)}
-    train(out="run", episodes=16 * 8, imitate=0.002, teacher=flat, **tiny)
-    # Weights and Adam's steps are both of size one here, so the update size is the rate.
-    last = play(find_task("mine.py:bowl"), Policy.load("run/policy.safetensors"), 0).infos[-1]
-    assert last["hyperparameters"]["lr"] == pytest.approx(0.004, rel=0.35)
+def test_a_run_is_the_same_with_more_workers_and_after_a_stop(mine, tiny, in_process, monkeypatch):
+    settings, save = tiny | {"episodes": 16 * 23, "cohorts": 2}, Training.save
+    train(out="whole", **settings | {"workers": 3})
+
+    def save_and_die(self):
+        save(self)
+        raise SystemExit
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Training, "save", save_and_die)
+        patch.setattr(Training, "_save_due", property(lambda self: self.tally.cohorts == 20))
+        with pytest.raises(SystemExit):
+            train(out="stopped", **settings)
+    assert train(out="stopped", resume=True, workers=1).updates == 7
+    assert Policy.load("stopped/policy.safetensors").digest == Policy.load("whole/policy.safetensors").digest
 
 
-@pytest.mark.parametrize("more", [{}, {"memory": 5, **PER_TENSOR}], ids=["plain", "recurrent-per-tensor"])
-def test_ppo_sees_the_probabilities_that_the_workers_used_and_no_step_of_a_diverged_member(mine, more):
-    recipe = Recipe(task=["mine.py:bowl"], decisions=7, cohort_size=30, lr=25.0, shape="constant", rule="sgd", **more)
-    learner = Learner(recipe, Logger(None, []))
-    for name, weight in learner.policy.actor_weights().items():
-        if "weight" in name:
-            torch.nn.init.normal_(weight, std=0.1)
-    episodes = Player(recipe, "cpu").play(learner.policy.export(), "mine.py:bowl", 0)
-    _, chances, _ = learner.policy.evaluate_actions(torch.tensor(inputs(episodes)), torch.tensor(episodes.actions))
-    np.testing.assert_allclose(chances.detach(), episodes.log_probabilities, atol=1e-4)
-    assert episodes.lengths.min() < 7
-    assert episodes.lengths.sum() == len(episodes.actions)
-    assert episodes.rewards[episodes.lengths.argmin()] == episodes.rewards.min()
+def test_a_budget_that_ends_within_the_first_batch_still_makes_an_update(mine, tiny, in_process):
+    assert train(out="run", episodes=16, **tiny).updates == 1
+    assert Policy.load("run/policy.safetensors").weights["0.bias"].any()
+
+
+def random_policy(recipe):
+    start, rng = with_memory(neutral_policy(recipe), recipe), np.random.default_rng(0)
+    noise = {name: rng.normal(0, 0.05, each.shape) * ("weight" in name) for name, each in start.weights.items()}
+    weights = {name: each + noise[name] for name, each in start.weights.items()}
+    return Policy(recipe.policy_settings(), weights, **start.design.model_dump())
+
+
+@pytest.mark.parametrize("more", [{}, {"memory": 5, "layers": [4]}], ids=["linear", "recurrent"])
+def test_ppo_sees_the_moves_that_the_workers_used_and_no_step_of_a_diverged_member(mine, more):
+    settings = {"decisions": 7, "cohort_size": 30, "lr": 12.0, "shape": "constant", "rule": "sgd", "open_share": 0}
+    recipe = Recipe(task=["mine.py:bowl"], noise=1, **settings, **more)
+    learner = Learner(recipe, policy := random_policy(recipe), Logger(None, []))
+    episodes = Player(recipe, "cpu").play(policy, 0)
+    starts = torch.zeros(len(episodes.moves))
+    starts[np.cumsum(episodes.lengths) - episodes.lengths] = 1
+    learner.policy.whiten(dict.fromkeys(("", "tensor."), torch.eye(len(policy.weights["centre"]) + 1)))
+    means = learner.policy.means(torch.tensor(episodes.observations), starts)
+    np.testing.assert_allclose(means.detach(), episodes.means, atol=1e-4)
+    assert episodes.lengths.min() < 7 == episodes.lengths.max()
+    assert episodes.lengths.sum() == len(episodes.moves)
+    assert episodes.returns[episodes.lengths.argmin()] == episodes.returns.min()
+
+
+def test_the_members_of_a_pair_explore_in_opposite_directions_and_keep_to_them(mine):
+    recipe = Recipe(task=["mine.py:bowl"], decisions=3, cohort_size=400, actions=["lr", "momentum"])
+    episodes = Player(recipe, "cpu").play(random_policy(recipe), 0)
+    assert not episodes.moves[:3].any()
+    np.testing.assert_array_equal(episodes.moves[3:6], episodes.means[3:6])
+    noise = (episodes.moves - episodes.means)[6:].reshape(200, 2, 3, 3)
+    np.testing.assert_allclose(noise[:, 0], -noise[:, 1], atol=1e-6)
+    assert noise.std((0, 1, 2)) == pytest.approx([0.1, np.log(4 / 3) / 4, 0.2], rel=0.12)
+    assert np.corrcoef(noise[:, 0, 1:, 2].ravel(), noise[:, 0, :-1, 2].ravel())[0, 1] == pytest.approx(0.6, abs=0.05)
+    assert (np.diff(episodes.ahead.reshape(-1, 3)) < 0).all()
+
+
+@pytest.mark.parametrize("repeats", [False, True])
+@pytest.mark.parametrize("cost", [0, 2])
+def test_the_decay_moves_only_on_repeated_data_and_the_accumulation_only_at_a_cost(make_task, repeats, cost):
+    x = torch.randn(8 * (4 if repeats else 100), 6, generator=torch.Generator().manual_seed(0))
+    task = make_task(train=Examples((x, x[:, :2]), 8), steps=80)
+    recipe = Recipe(task=[task], cohort_size=2, update_costs=[cost], open_share=0)
+    episodes = Player(recipe, "cpu").play(random_policy(recipe), 0)
+    for part in (episodes.means, episodes.moves):
+        assert part[:, :4].any(0).tolist() == [True, True, repeats, cost > 0]
+
+
+def test_advantages_order_the_explorers_whatever_the_unit_and_one_wrecked_run():
+    returns = np.array([0.5, 1.1, 1.0, 1.1, 1.3, 1.2, 1.05, -400])
+    leads = advantages(returns)
+    assert leads[:2].tolist() == [0, 0]
+    assert leads[2:].argsort().tolist() == returns[2:].argsort().tolist()
+    assert leads.sum() == pytest.approx(0, abs=1e-9)
+    assert leads[3] - leads[2] > (leads[6] - leads[7]) / 12
+    assert advantages(returns / 10 + 5) == pytest.approx(leads * 0.1**0.2, rel=1e-3)
+
+
+def test_a_policy_that_wrecks_every_run_learns_from_the_member_with_no_moves(mine):
+    recipe = Recipe(task=["mine.py:bowl"], decisions=3, cohort_size=4)
+    learner = Learner(recipe, policy := random_policy(recipe), Logger(None, []))
+    played = Player(recipe, "cpu").play(policy, 0)
+    for number in range(3):
+        learner.update([played._replace(returns=np.array([2.0, 0, 0, 0, 0, 0]))], 1, number)
+    before, after = (each.act(played.observations[:3]) for each in (policy, learner.export("latest")))
+    assert np.linalg.norm(after) < 0.9 * np.linalg.norm(before)
 
 
 def test_one_wrecked_run_does_not_flatten_the_ranking():
@@ -199,7 +266,7 @@ def test_a_memory_can_be_added_and_the_result_is_compared_with_its_start(mine, t
     assert main([*flags, "--out", "same", "--episodes", "16", "--ppo-lr", "1e-30"]) == 0
     assert "no better than its start" in capsys.readouterr().out
     assert summary(mine / "same")["comparison"]["loss_ratio"] == pytest.approx(1, abs=1e-5)
-    assert main([*flags, "--out", "more", "--episodes", "96", "--ppo-lr", "3e-3"]) == 0
+    assert main([*flags, "--out", "more", "--episodes", "96"]) == 0
     assert "is better than its start" in capsys.readouterr().out
     assert Policy.load("more/policy.safetensors").weights["0.weight"][:, -4:].any()
 
@@ -211,16 +278,12 @@ def test_the_interval_of_a_comparison_is_students():
     assert "it is worse" in verdict(summarise([-1, -1.1, -0.9]))
 
 
-def test_families_are_drawn_by_weight_and_more_often_where_the_policy_trails(mine, tiny, in_process):
-    # An untrained policy trails the best of three fixed rates where the rate matters, and nowhere else.
-    settings = tiny | {"task": ["mine.py:bowl", "mine.py:flat=3"], "yardsticks": 3, "ppo_lr": 1e-9, "cohort_size": 5}
-    tally = train(out="run", episodes=5 * 24, **settings)
-    assert tally.trailing["mine.py:flat"] == 0 < tally.trailing["mine.py:bowl"]
-    for focus in (0, 20):
-        training = Training(make_plan({"out": "run", "resume": True, "focus": focus}))
-        odds = (1 + focus * tally.trailing["mine.py:bowl"]) / 3
-        drawn = np.mean([training.draw(index) == "mine.py:bowl" for index in range(1000)])
-        assert drawn == pytest.approx(odds / (1 + odds), abs=0.04)
+def test_cohorts_draw_their_rule_their_update_cost_and_whether_the_budget_is_hidden():
+    recipe, rng = Recipe(other_rules=["adamw", "adamw", "muon"], update_costs=[0, 0, 0, 4]), np.random.default_rng(0)
+    drawn = [{"rule": "shampoo"} | recipe.draw(rng) for _ in range(4000)]
+    wanted = [("rule", "adamw", 0.2), ("rule", "muon", 0.1), ("update_cost", 4, 0.25), ("open_ended", True, 0.1)]
+    for key, value, share in wanted:
+        assert np.mean([each[key] == value for each in drawn]) == pytest.approx(share, abs=0.025)
 
 
 def test_own_objects_reach_a_worker_and_are_asked_for_again(mine, capsys):
@@ -244,11 +307,11 @@ def test_objects_given_as_keywords_are_stored_by_name(mine, tiny, in_process):
         with pytest.raises(ValueError, match=f"Pass it again, as {missing}="):
             train(out="run", resume=True, **{key: own[key] for key in own.keys() - {missing}})
     assert train(out="run", resume=True, episodes=16, workers=1, **own).episodes == 32
-    assert Policy.load("run/policy.safetensors", observers=own["observers"]).observation_names == ["one"]
+    assert Policy.load("run/policy.safetensors", observers=own["observers"]).layout.observers == ["one"]
 
 
 def test_a_policy_for_each_tensor_fits_a_larger_model(mine, tiny, in_process):
-    train(out="run", episodes=16 * 9, imitate=0.004, **tiny | PER_TENSOR)
+    train(out="run", episodes=16 * 9, **tiny)
     assert main(["run", "diabetes-mlp", "--policy", "run/policy.safetensors"]) == 0
     model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(3)))
     optimizer = LHOpt(model, 8, policy="run/policy.safetensors")

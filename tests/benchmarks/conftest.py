@@ -6,8 +6,8 @@ import pytest
 from lhopt_env import Policy
 from lhopt_env.benchmarks import worker
 from lhopt_env.benchmarks.command import BenchSettings, run_benchmark
-from lhopt_env.optim.settings import OptimSettings
 from lhopt_env.policy.actions import parse_action
+from lhopt_env.policy.card import CARD
 from lhopt_env.policy.settings import PolicySettings, observation_layout
 
 TASKS = """
@@ -72,8 +72,8 @@ def task_file(tmp_path):
 @pytest.fixture
 def policy_file(tmp_path):
     """An untrained policy, whose moves depend on what it observes."""
-    settings = PolicySettings(rule="adamw", decisions=6)
-    seen = len(observation_layout(OptimSettings(**settings.model_dump())).names)
+    settings = PolicySettings(**CARD, decisions=6)
+    seen = len(observation_layout(settings).names(0))
     moves = sum(len(parse_action(name).log_factors) for name in settings.actions)
     weight = np.random.default_rng(0).normal(0, 0.1, (moves, seen))
     weights = {"centre": np.zeros(seen), "spread": np.ones(seen), "0.weight": weight, "0.bias": np.zeros(moves)}

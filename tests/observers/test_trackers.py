@@ -97,6 +97,7 @@ def test_summaries_can_average_over_the_window_and_drop_fields(make_task):
     job, means = Job(make_task(), 0), []
     dropped = ["norm", "variance", "median", "p10", "p90", "iqr"]
     settings = {"observers": ["weights"], "scopes": ["all"], "summaries": "window", "skip_statistics": dropped}
+    settings |= {"tensor_observers": (), "tensor_actions": ()}
     optimizer = LHOpt(job.model, 60, policy=None, decisions=1, **settings, **PLAIN)
     while not optimizer.history:
         optimizer.zero_grad()

@@ -29,7 +29,8 @@ def tolerance_of(name):
     return 2e-2 if name.endswith("large") else 1e-4
 
 
-@pytest.mark.parametrize("name", scenarios.LOOPS)
+# The shipped policies of that release had heuristics that have since gone.
+@pytest.mark.parametrize("name", scenarios.RULES)
 def test_a_loop_follows_the_release(name):
     found = scenarios.train(*scenarios.begin(name, FOLDER), range(scenarios.STEPS))
     assert_as_released(f"loop/{name}", found, tolerance_of(name))
@@ -54,9 +55,9 @@ def test_an_episode_follows_the_release(rule, members):
 def test_training_resumes_from_the_checkpoint(tmp_path):
     out = shutil.copytree(FOLDER / "training", tmp_path / "training")
     before = json.loads((out / "summary.json").read_text())
-    assert main(["train", "--resume", "--episodes", "3", "--workers", "1", "--out", str(out)]) == 0
+    assert main(["train", "--resume", "--episodes", "4", "--workers", "1", "--out", str(out)]) == 0
     after = json.loads((out / "summary.json").read_text())
-    assert (after["episodes"], after["updates"]) == (before["episodes"] + 3, before["updates"] + 1)
+    assert (after["episodes"], after["updates"]) == (before["episodes"] + 4, before["updates"] + 1)
     old, new = (Policy.load(folder / "policy.safetensors") for folder in (FOLDER / "training", out))
     np.testing.assert_allclose(new.act(np.ones(2)), old.act(np.ones(2)), atol=0.02)
 

@@ -20,14 +20,28 @@ OPEN_PACE, LONGEST_PACE = 300, 4000
 HELD_PROGRESS = 0.2
 # How much the moves count meanwhile, other than the global rate's. More adapts sooner, and drifts further.
 HELD_SHARE = 0.5
+# A geometric window is this share of the run so far, until that progress. Shorter ones react sooner, and see less.
+GROWTH, FIRST_WINDOW = 1 / 4, 2
+# A run that had cooled warms up over at least this share of its new budget. Its rates are no longer the low first ones.
+REWARMING = 0.02
 # After a cool-down over less than this share of the run, the average is better than the last weights.
 FULL_COOLDOWN = 0.4
+# The tracker "early" has fallen to a half after this many updates, when the moments have filled.
+EARLY = 30
 
 
 def _quadratic(budget: int, decisions: int, stride: int) -> np.ndarray:
     windows = max(2, min(decisions + 1, budget // stride))
     shortest, k = max(1, min(2 * stride, budget // windows)), np.arange(windows + 1)
     return np.minimum(shortest * k + np.floor(max(0, budget - shortest * windows) * (k / windows) ** 2), budget)
+
+
+def _geometric(budget: int, stride: int) -> np.ndarray:
+    shortest, edges = max(1, min(FIRST_WINDOW * stride, budget // 2)), [0]
+    while len(edges) < 3 or edges[-1] < budget:
+        end = edges[-1] + max(shortest, round(GROWTH * min(edges[-1], HELD_PROGRESS * budget)))
+        edges.append(budget if end + shortest > budget and len(edges) > 1 else end)
+    return np.array(edges, dtype=float)
 
 
 class Windows:
@@ -37,13 +51,16 @@ class Windows:
     the first windows are those of that shorter budget, and the next ones grow geometrically until they meet our own.
     """
 
-    def __init__(self, budget: int, decisions: int | None, update_cost: float, pace: int | None = None) -> None:
+    def __init__(self, budget: int, settings: OptimSettings, pace: int | None = None) -> None:
         if budget > MOST_STEPS:
             raise ValueError(f"A budget of {budget:,} steps is over the limit of {MOST_STEPS:,}.")
         # No window is shorter than a step with its update, so that none can be stepped over.
-        self._stride = stride = math.ceil(1 + update_cost)
+        self._stride = stride = math.ceil(1 + settings.update_cost)
+        decisions, self.geometric = settings.decisions, settings.clock == "geometric" and settings.decisions is None
         edges, held = _quadratic(budget, decisions or DECISIONS, stride), slice(0)
-        if pace is not None:
+        if self.geometric:
+            edges = _geometric(budget, stride)
+        elif pace is not None:
             early = _quadratic(max(pace, 2 * stride), decisions or DECISIONS, stride)
             k = math.ceil(HELD_PROGRESS**0.5 * (len(early) - 1))
             paced = list(early[: k + 1])
@@ -51,7 +68,8 @@ class Windows:
                 paced.append(min(budget, max(paced[-1] + stride, paced[-1] * (1 + 1 / k) ** 2 // 1)))
             edges, held = np.concatenate([paced, edges[edges >= paced[-1] + stride]]), slice(k, len(paced) - 1)
         self._edges, self._lengths = edges, np.diff(edges)
-        self._parts = np.maximum(1, np.ceil(self._lengths / (LONGEST_WINDOW * stride) * (decisions is None)))
+        split = decisions is None and not self.geometric
+        self._parts = np.maximum(1, np.ceil(self._lengths / (LONGEST_WINDOW * stride) * split))
         self._first, self._shares = np.cumsum(self._parts) - self._parts, 1 / self._parts
         self._shares[held] *= HELD_SHARE
         self.decisions = int(self._parts.sum()) - 1
@@ -101,7 +119,7 @@ class Clock:
         settings = self._settings
         known = None if settings.open_ended else budget
         pace = OPEN_PACE if known is None else LONGEST_PACE if settings.quick_start and known > LONGEST_PACE else None
-        self.windows = Windows(known or MOST_STEPS, settings.decisions, self._cost, pace)
+        self.windows = Windows(known or MOST_STEPS, settings, pace)
         self.budget, self.open_ended = budget, known is None
         self._end, self._known_end, self._pace = budget or math.inf, known or math.inf, pace or known or 0
 
@@ -113,6 +131,10 @@ class Clock:
         state.window = self.windows.around(self.position)
         self.refresh()
 
+    def open_window_here(self) -> None:
+        """For a run that has so far kept another clock."""
+        self.state.window, self.state.window_steps[:] = self.windows.around(self.position), 0
+
     def refresh(self) -> None:
         """Works out what follows from the state."""
         state, settings = self.state, self._settings
@@ -120,7 +142,7 @@ class Clock:
         self._window_end = np.minimum(end, self._end)
         self.length = self._horizon(end) if self.open_ended else np.full_like(end, self._end)
         """The budget. In an open-ended run, the horizon of this window."""
-        self._rise = max(1.0, settings.warmup * self._pace)
+        self._rise = np.maximum(1.0, np.maximum(settings.warmup, REWARMING * (state.changed_at > 0)) * self._pace)
         self._rise_from = state.changed_at - state.changed_factor * self._rise
         left = (self._known_end + 1 - state.changed_at) / np.maximum(state.changed_factor, 1e-12)
         self._fall = np.maximum(1.0, np.minimum(0 if self.open_ended else settings.decay * self._end, left))
@@ -152,10 +174,24 @@ class Clock:
         return np.clip(position / HELD_PROGRESS, self._pace, self._known_end)
 
     def readings(self) -> dict[str, np.ndarray]:
-        """What an agent is told. In an open-ended run, both stay within what runs with a budget show."""
+        """What an agent is told. The policies of the quadratic clock never met a run longer than `LONGEST_PACE`."""
         horizon = self._horizon(self.position)
-        steps = np.minimum(horizon, LONGEST_PACE) if self.open_ended else horizon
-        return {"progress": np.minimum(self.position / horizon, 1), "log-steps": np.log(steps)}
+        steps = np.minimum(horizon, LONGEST_PACE) if self.open_ended and not self.windows.geometric else horizon
+        early = EARLY / (EARLY + self.state.updates)
+        return {"progress": np.minimum(self.position / horizon, 1), "early": early, "log-steps": np.log(steps)}
+
+    @property
+    def fading(self) -> np.ndarray:
+        """How much a move counts now. An agent that answered the cool-down in full would undo it."""
+        return self.schedule(1) ** 2 if self.windows.geometric else np.ones_like(self.position)
+
+    @property
+    def window_schedule(self) -> np.ndarray:
+        """The base schedule in the middle of the steps of this window."""
+        if self._settings.shape == "constant":
+            return np.ones_like(self.position)
+        middle = self.position - np.maximum(self.state.window_steps - 1, 0) / 2
+        return self._trapezoid(ARRAYS, middle, self._rise_from, self._rise, self._fall)
 
     @property
     def window_over(self) -> np.ndarray:
@@ -201,11 +237,15 @@ class Clock:
             return np.ones_like(self.position)
         if len(position := self.position) == 1:
             return np.array(
-                [self._trapezoid(FLOATS, position.item() + ahead, self._rise_from.item(), self._fall.item())]
+                [
+                    self._trapezoid(
+                        FLOATS, position.item() + ahead, self._rise_from.item(), self._rise.item(), self._fall.item()
+                    )
+                ]
             )
-        return self._trapezoid(ARRAYS, position + ahead, self._rise_from, self._fall)
+        return self._trapezoid(ARRAYS, position + ahead, self._rise_from, self._rise, self._fall)
 
-    def _trapezoid(self, on: Elementwise, position: Any, rise_from: Any, fall: Any) -> Any:
+    def _trapezoid(self, on: Elementwise, position: Any, rise_from: Any, rise: Any, fall: Any) -> Any:
         left = self._known_end + 1 - position
-        factor = on.minimum(on.minimum((position - rise_from) / self._rise, on.maximum(left, 1) / fall), 1.0)
+        factor = on.minimum(on.minimum((position - rise_from) / rise, on.maximum(left, 1) / fall), 1.0)
         return on.where(left <= 0, RATE_PAST_BUDGET, factor)

@@ -7,15 +7,20 @@ import numpy as np
 from torch import nn
 
 from lhopt_env.observers.state import State, entry
+from lhopt_env.observers.statistics import ratio
+from lhopt_env.observers.sums import Sums
 from lhopt_env.optim.control.clock import Clock
 from lhopt_env.optim.control.dropout import Dropouts
+from lhopt_env.optim.control.rows import TensorRows
 from lhopt_env.optim.heuristics.base import Adjustment, Heuristic, Start
-from lhopt_env.optim.params import Param, membership
+from lhopt_env.optim.params import USUAL_RMS, Param, membership, telling_sizes, typical
 from lhopt_env.optim.settings import OptimSettings
 from lhopt_env.policy.actions import PREFIXES, Action, Hyperparameter
 
 # How far a multiplier may stray, unless its value's own range is the only limit.
 REACH = math.log(100)
+# A decay in proportion to each tensor's size could outpull the update if it strayed further, and erase the weights.
+RELATIVE_DECAY_REACH = math.log(10)
 USUAL_CLIP = 1.5
 _UNLIMITED = ("lr", "adam-eps", "gradient-accumulation")
 # These have a start for each parameter or module, or no range to stop at.
@@ -24,6 +29,10 @@ _NO_SINGLE_RANGE = ("dropout", "weight-decay", "grad-norm-clip")
 
 class HyperparameterState(State):
     log_multipliers: np.ndarray = entry("actions")
+    tensor_logs: np.ndarray = entry("params", "tensor_actions")
+    """Each parameter's own log multipliers."""
+    rms: np.ndarray = entry("params")
+    """Of the weights, at the last decision."""
     lr: np.ndarray = entry()
     """The global starting rate."""
     weight_decay: np.ndarray = entry()
@@ -36,6 +45,15 @@ class HyperparameterState(State):
 
 def _bounded(prefix: Hyperparameter, start: np.ndarray, log: np.ndarray) -> np.ndarray:
     return np.minimum(np.maximum(start * np.exp(log), np.minimum(prefix.low, start)), np.maximum(prefix.high, start))
+
+
+def _starting_sizes(params: Sequence[Param], rms: np.ndarray) -> np.ndarray:
+    """`[members, params]`: each tensor's RMS, held near what its shape suggests.
+
+    A rate in proportion to the RMS alone would make large tables run away, and tiny starts stall.
+    """
+    usual = np.array([param.usual_rms for param in params])
+    return np.where(rms > 0, rms.clip(usual / 20, 2 * usual), usual / 3)
 
 
 class Hyperparameters:
@@ -53,10 +71,11 @@ class Hyperparameters:
         heuristics: Sequence[Heuristic],
     ) -> None:
         self._params, self._settings, self._model, self._heuristics = params, settings, model, heuristics
-        self._clock, self.actions = clock, settings.all_actions
+        self._clock, self.actions = clock, settings.run_actions
         self._largest_move = np.array([action.log_factors[-1] for action in self.actions])
         self.is_rate = np.array([(action.prefix.name, action.scope) == ("lr", None) for action in self.actions])
-        self._reach = np.array([np.inf if a.prefix.name in _UNLIMITED and not a.scope else REACH for a in self.actions])
+        self._by_tensor = settings.relative_to == "tensor"
+        self._reach = np.array([self._reach_of(action) for action in self.actions])
         self._prefixes = np.array([action.prefix.name for action in self.actions])
         # Dropout lives in modules, not in parameters.
         self._inside = np.array(
@@ -64,8 +83,20 @@ class Hyperparameters:
         )
         self._movable_decay = np.array([param.weight_decay is None for param in params])
         self.dropouts = Dropouts(model, self.actions)
-        self.state = HyperparameterState(len(clock.length), actions=len(self.actions), params=len(params))
+        self._own_actions, self.rows = settings.row_actions, TensorRows(params, len(clock.length), settings)
+        lengths = {"actions": len(self.actions), "params": len(params), "tensor_actions": len(self._own_actions)}
+        self.state = HyperparameterState(len(clock.length), **lengths)
         self.values: dict[str, np.ndarray] = {}
+
+    def _reach_of(self, action: Action) -> float:
+        if action.prefix.name in _UNLIMITED and not action.scope:
+            return math.inf
+        return RELATIVE_DECAY_REACH if action.prefix.name == "weight-decay" and self._by_tensor else REACH
+
+    @property
+    def _relative_decay(self) -> np.ndarray:
+        """`[members]`. A run of n steps can tell a gradient of 1 / sqrt(n) from noise, and more pull would drown it."""
+        return self._settings.relative_decay / self._clock.length ** (0.5 * self._by_tensor)
 
     def start(self, where: np.ndarray, rms: np.ndarray, unit: np.ndarray) -> None:
         """Sets the starting values of `[members, params]`: whole members, or parameters that join a run under way."""
@@ -74,11 +105,14 @@ class Hyperparameters:
         own_decays = np.array([param.weight_decay for param in self._params], dtype=float)
         has_own = ~np.isnan(own_rates)
         given = has_own | (settings.lr is not None)
-        start = Start(where, rms, unit, given, self._clock.length, settings.relative_lr * unit, np.ones_like(rms))
+        sizes = _starting_sizes(self._params, rms) if self._by_tensor else unit[:, None] + np.zeros_like(rms)
+        size = typical(sizes, telling_sizes(self._params, sizes), USUAL_RMS) if self._by_tensor else unit
+        factors = np.where(given, 1, sizes / size[:, None])
+        start = Start(where, rms, unit, given, self._clock.length, settings.relative_lr * size, factors)
         for heuristic in self._heuristics:
             heuristic.start(start)
         np.copyto(state.lr, settings.lr or (has_own.all() and own_rates.max()) or start.lr, where=whole)
-        relative = settings.relative_decay / unit
+        relative = self._relative_decay / size
         np.copyto(state.weight_decay, relative if settings.weight_decay is None else settings.weight_decay, where=whole)
         decays = (settings.weight_decay is not None) | ~membership(self._params, "vector")
         np.copyto(state.rates, np.where(has_own, own_rates, state.lr[:, None] * start.factors), where=where)
@@ -88,11 +122,19 @@ class Hyperparameters:
             where=where,
         )
         np.copyto(state.log_missed, self._log_of("lr") * has_own, where=where)
+        np.copyto(state.rms, rms, where=where)
+        self.rows.admit(np.zeros_like(rms))
         self.refresh()
+
+    def measure(self, sums: np.ndarray, where: np.ndarray) -> None:
+        """Notes the size of `[members, params]` weights, from the sampler's sums."""
+        found = Sums(*sums.transpose(2, 0, 1))
+        np.copyto(self.state.rms, np.sqrt(ratio(found.ww, found.size)), where=where)
 
     def _log_of(self, prefix: str) -> np.ndarray:
         """`[members, params]`."""
-        return (self.state.log_multipliers * (self._prefixes == prefix)) @ self._inside
+        own = self.state.tensor_logs @ np.array([action.name == prefix for action in self._own_actions], dtype=float)
+        return (self.state.log_multipliers * (self._prefixes == prefix)) @ self._inside + own
 
     def _start_of(self, prefix: Hyperparameter) -> np.ndarray:
         """`[members]`: the global starting value of what `prefix` multiplies."""
@@ -108,23 +150,46 @@ class Hyperparameters:
         }
         return starts.get(prefix.name, prefix.multiplied_start) + np.zeros_like(self.state.lr)
 
-    def move(self, moves: np.ndarray, share: np.ndarray) -> None:
-        """Applies `[members, actions]` log-factors.
+    def move(self, moves: np.ndarray, moving: np.ndarray) -> None:
+        """Applies `[members, actions]` log-factors. Only the `[members, params]` that are `moving` take their own.
 
-        In a part of a split window (`share` < 1) only the global rate moves in full, so that a long run reacts
-        sooner and drifts no further than a short one.
+        In a part of a split window only the global rate moves in full, so that a long run reacts sooner and drifts no
+        further than a short one.
         """
-        state = self.state
-        moves = np.clip(moves, -self._largest_move, self._largest_move) * np.where(self.is_rate, 1, share[:, None])
-        state.log_multipliers = np.clip(state.log_multipliers + moves, -self._reach, self._reach)
+        state, count, rows = self.state, len(self.actions), self.rows
+        share, fading = self._clock.share[:, None], self._clock.fading[:, None]
+        counted = np.where(self.is_rate, 1, share) * np.where(self._prefixes == "gradient-accumulation", 1, fading)
+        shared = np.clip(moves[:, :count], -self._largest_move, self._largest_move) * counted
+        state.log_multipliers = np.clip(state.log_multipliers + shared, -self._reach, self._reach)
+        own = rows.scatter(moves[:, count:].reshape(len(moves), rows.count, len(self._own_actions)))
+        for index, action in enumerate(self._own_actions):
+            log, largest = state.tensor_logs[..., index], action.log_factors[-1]
+            move = own[..., index].clip(-largest, largest) * share * fading * moving
+            if action.name == "lr":
+                self._move_rates(log, move, moving)
+            else:
+                np.clip(log + move, -REACH, REACH, out=log)
         for action, log in zip(self.actions, state.log_multipliers.T, strict=True):
             # A multiplier stops where its value does, so that the next move back has an effect.
             if action.scope is None and action.prefix.name not in _NO_SINGLE_RANGE:
                 start = self._start_of(action.prefix)
                 log[:] = np.log(_bounded(action.prefix, start, log) / start)
-                if action.prefix.name == "lr":
-                    np.minimum(log, self._log_headroom, out=log)
+                if action.prefix.name == "lr" and "lr" not in self._settings.tensor_actions:
+                    np.minimum(log, self._log_headroom.min(1), out=log)
         self.refresh()
+
+    def _move_rates(self, logs: np.ndarray, moves: np.ndarray, moving: np.ndarray) -> None:
+        """Moves each tensor's own log multiplier of its rate, as far as the rate can follow."""
+        state, rate, before = self.state, PREFIXES["lr"], logs.copy()
+        logs += moves
+        total, start = self._log_of("lr"), np.maximum(state.rates, 1e-300)
+        within = np.log(_bounded(rate, start, total - state.log_missed) / start) + state.log_missed
+        logs += np.minimum(within, self._log_headroom) - total
+        if self._by_tensor and self.is_rate.any():
+            # The global rate takes over what their moves have in common, so that an idle or a new one follows them.
+            common = ratio(((logs - before) * moving).sum(1), moving.sum(1))[:, None]
+            logs -= common * moving
+            state.log_multipliers[:, self.is_rate] += common
 
     def refresh(self) -> None:
         """Works out what follows from the state, and sets what lives in the model."""
@@ -134,7 +199,6 @@ class Hyperparameters:
             self._clock.length,
             logs["weight-decay"],
             np.full_like(state.rates, np.inf),
-            np.zeros_like(state.rates),
             np.zeros_like(state.rates),
             np.full_like(state.rates, np.inf),
         )
@@ -149,10 +213,15 @@ class Hyperparameters:
         # A starting rate is never overruled.
         ceiling = np.maximum(adjusted.highest_rate, state.rates)
         headroom = np.divide(ceiling, state.rates, out=np.full_like(ceiling, np.inf), where=state.rates > 0)
-        self._log_headroom = (np.log(headroom) + state.log_missed).min(1)
+        self._log_headroom = np.log(headroom) + state.log_missed
         self._boost = np.exp(adjusted.log_boost)
         self.values["lr"] = np.minimum(self.values["lr"], ceiling) * self._boost
-        self.applied_rates = np.minimum(self.values["lr"] / np.exp(adjusted.log_damping), adjusted.highest_applied_rate)
+        if self._by_tensor and self._settings.weight_decay is None:
+            # The pull on a tensor then keeps its proportion to the update, whatever the size of the weights.
+            size = ratio(self._relative_decay, state.weight_decay)[:, None]
+            own_size = ratio(size + np.zeros_like(state.rms), state.rms + self.values["lr"])
+            self.values["weight-decay"] *= np.where(self._movable_decay, own_size, 1)
+        self.applied_rates = np.minimum(self.values["lr"], adjusted.highest_applied_rate)
         self.accumulation = np.rint(self.values["gradient-accumulation"][:, 0])
         if len(state.lr) == 1:
             self.dropouts.apply(state.log_multipliers)
@@ -171,14 +240,17 @@ class Hyperparameters:
         report, dropout = {}, self.dropouts.report(self.state.log_multipliers)
         for action, inside in zip(self.actions, self._inside, strict=True):
             name = action.prefix.name
-            limited = name == "weight-decay" and self._settings.most_decay is not None
             if name == "dropout":
                 value = dropout[action.name]
             elif name == "gradient-accumulation":
                 value = self.accumulation.astype(int)
-            elif (action.scope is not None or limited) and inside.any():
+            elif action.scope is not None and inside.any():
                 value = self.values[name][:, inside].max(1)
             else:
                 value = self._global_value(action) * (self._boost.max(1) if name == "lr" else 1)
             report[action.name] = 1 - value if action.prefix.complement else value
+        own = {action: self.rows.gather(self.values[action.name]).T for action in self._own_actions}
+        for row in range(self.rows.count):
+            for action, values in own.items():
+                report[f"{action.name}-tensor-{row}"] = 1 - values[row] if action.prefix.complement else values[row]
         return report

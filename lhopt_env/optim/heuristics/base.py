@@ -40,8 +40,6 @@ class Adjustment:
     highest_rate: np.ndarray
     log_boost: np.ndarray
     """Raises the rate, past `highest_rate` too."""
-    log_damping: np.ndarray
-    """Lowers the rate, unseen by the agent."""
     highest_applied_rate: np.ndarray
     """A limit that the agent does not see either, and that leaves the other parameters' rates free."""
 

@@ -104,7 +104,7 @@ class Pretrained(Heuristic):
         most = np.where(start.rms > 0, np.maximum(ratio(constants.new_rate * start.rms, ceiling[:, None]), 1), np.inf)
         multiple = np.where(protected, np.where(new, np.minimum(if_new, most), if_trained), 1)
         start.lr = np.minimum(start.lr, np.where(self.found, ceiling, np.inf))
-        start.factors *= np.where(start.given, 1, multiple)
+        start.factors = np.where(protected & ~start.given, multiple, start.factors)
         ceilings = ceiling[:, None] * multiple * np.where(new, constants.new_headroom, 1)
         np.copyto(state.ceilings, ceilings, where=start.where)
         np.copyto(state.trained, protected & ~new, where=start.where)

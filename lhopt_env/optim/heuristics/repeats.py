@@ -8,9 +8,9 @@ from lhopt_env.observers.ranks import Ranks
 from lhopt_env.observers.state import State, entry
 from lhopt_env.observers.statistics import ratio
 from lhopt_env.optim.control.clock import Clock
-from lhopt_env.optim.heuristics.base import Evidence, Heuristic
+from lhopt_env.optim.heuristics.base import Adjustment, Evidence, Heuristic
 from lhopt_env.optim.params import Param, trainable_size
-from lhopt_env.policy.constants import HeuristicSettings
+from lhopt_env.optim.settings import OptimSettings
 
 # An open-ended run has no last step at which to take its hook off the model, so it waits only this long for a repeat.
 LONGEST_OPEN_PASS = 200
@@ -24,6 +24,8 @@ class RepeatState(State):
     batch: np.ndarray = entry()
     rate: np.ndarray = entry()
     """Passes over the data per step."""
+    decided_rate: np.ndarray = entry()
+    """That at the last decision."""
     done: np.ndarray = entry()
     """Whether watching has ended."""
 
@@ -34,9 +36,10 @@ class Repeats(Heuristic):
     name = "repeats"
     state: RepeatState
 
-    def __init__(self, params: Sequence[Param], members: int, constants: HeuristicSettings) -> None:
-        self._weights, self._constants = trainable_size(params), constants
-        self.state = RepeatState(members, marks=constants.marked_examples)
+    def __init__(self, params: Sequence[Param], members: int, settings: OptimSettings) -> None:
+        self._weights, self._constants = trainable_size(params), settings.heuristics
+        self._scales_decay = settings.relative_to == "tensor"
+        self.state = RepeatState(members, marks=self._constants.marked_examples)
 
     @property
     def watching(self) -> np.ndarray:
@@ -72,8 +75,17 @@ class Repeats(Heuristic):
             new = np.setdiff1d(examples, marks)[: len(marks) - taken]
             marks[taken : taken + len(new)] = new
 
+    def adjust(self, adjustment: Adjustment) -> None:
+        """A decay that falls with the root of the budget counts only distinct batches. A repeat tells nothing."""
+        if self._scales_decay:
+            passes = np.maximum(self.state.decided_rate * adjustment.budget, 1)
+            log = adjustment.log_weight_decay + np.log(passes)[:, None] / 2
+            # No run has less than one batch.
+            adjustment.log_weight_decay = np.minimum(log, np.log(adjustment.budget)[:, None] / 2)
+
     def decide(self, evidence: Evidence) -> None:
         state, clock = self.state, evidence.clock
+        np.copyto(state.decided_rate, state.rate, where=evidence.rows)
         longest = LONGEST_OPEN_PASS if clock.open_ended else self._constants.longest_pass * clock.length
         state.done += evidence.rows & (state.rate == 0) & (state.watched > longest)
 

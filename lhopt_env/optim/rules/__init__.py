@@ -28,7 +28,6 @@ def rule_for(param: Param, settings: OptimSettings, weights: int) -> Rule:
         param.role, math.inf
     )
     if settings.rule == "shampoo" and param.role != "vector" and min(param.matrix) >= 2 and not vocabulary:
-        return Shampoo.of(
-            param.matrix, param.matrices, weights >= COMPACT_FROM, settings.refresh_steps, settings.fade_below
-        )
+        options = (settings.shrinkage, settings.refresh_steps, settings.fade_below)
+        return Shampoo.of(param.matrix, param.matrices, weights >= COMPACT_FROM, *options)
     return Adam()

@@ -1,7 +1,8 @@
 """The rule `adamw`."""
 
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Mapping, Sequence
+from functools import cache, lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -43,25 +44,33 @@ def _late_step(device: torch.device) -> Tensor:
     return torch.full((), 1e9, dtype=torch.float32, device=device)
 
 
-def fused_update(tensors: Sequence[tuple[Tensor, Tensor, Tensor, Tensor]], k: Coefficients) -> None:
-    """Updates contiguous weights from their gradients, momenta and variances, in a single pass over memory."""
-    weights, gradients, momenta, variances = zip(*tensors, strict=True)
-    # A Python number would be made into a tensor again for each gradient.
-    device, scale = weights[0].device, torch.scalar_tensor(k.scale, dtype=weights[0].dtype, device="cpu")
-    torch._fused_adamw_(
-        weights,
-        # The kernel's own scaling would overwrite the user's gradients.
-        gradients if k.scale == 1 else torch._foreach_mul(gradients, scale),
-        momenta,
-        variances,
-        [],
-        # At so late a step the kernel's own corrections are 1, and ours go into the rate and epsilon.
-        [_late_step(device)] * len(weights),
-        lr=k.lr * k.adam_gain,
-        beta1=1 - k.mix,
-        beta2=1 - k.mix_two,
-        weight_decay=k.weight_decay / k.adam_gain,
-        eps=k.eps,
-        amsgrad=False,
-        maximize=False,
-    )
+@lru_cache(maxsize=1)
+def _as_tensor(number: float, dtype: torch.dtype) -> Tensor:
+    """A Python number would be made into a tensor again for each gradient."""
+    return torch.scalar_tensor(number, dtype=dtype, device="cpu")
+
+
+def fused_update(groups: Mapping[tuple[Any, Any], Sequence[tuple[Tensor, Tensor, Tensor, Tensor]]]) -> None:
+    """Updates contiguous weights from their gradients, momenta and variances, in a single pass over memory.
+
+    Each group is under its coefficients, and its tensors' dtype and device.
+    """
+    for (numbers, (dtype, device)), tensors in groups.items():
+        k, (weights, gradients, momenta, variances) = Coefficients(*numbers), zip(*tensors, strict=True)
+        torch._fused_adamw_(
+            weights,
+            # The kernel's own scaling would overwrite the user's gradients.
+            gradients if k.scale == 1 else torch._foreach_mul(gradients, _as_tensor(k.scale, dtype)),
+            momenta,
+            variances,
+            [],
+            # At so late a step the kernel's own corrections are 1, and ours go into the rate and epsilon.
+            [_late_step(device)] * len(weights),
+            lr=k.lr * k.adam_gain,
+            beta1=1 - k.mix,
+            beta2=1 - k.mix_two,
+            weight_decay=k.weight_decay / k.adam_gain,
+            eps=k.eps,
+            amsgrad=False,
+            maximize=False,
+        )

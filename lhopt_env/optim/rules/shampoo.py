@@ -63,6 +63,19 @@ def inverse_root(matrices: Tensor) -> Tensor:
     return z / scale.sqrt()
 
 
+def _shrunk(grams: Tensor, noise: Tensor) -> Tensor:
+    """Factors on `[stack, blocks, size, size]` that take away the share of the correlations which is chance.
+
+    An estimated correlation has a variance of about `noise`, one over its samples (Schäfer and Strimmer 2005, after
+    Ledoit and Wolf 2004). A thin matrix, such as a grid's, has so few that whitening would mostly amplify that error.
+    """
+    identity = torch.eye(grams.shape[-1], dtype=grams.dtype, device=grams.device)
+    variances = grams.diagonal(dim1=2, dim2=3)
+    scales, live = (variances + 1e-8).rsqrt(), (variances > 1e-8).to(grams.dtype).sum(2)[..., None, None]
+    found = (grams * scales[..., None] * scales[..., None, :] * (1 - identity)).square().sum((2, 3), keepdim=True)
+    return 1 - (noise * live * (live - 1) / (found + 1e-8)).clamp(max=1) * (1 - identity)
+
+
 def _exact_inverse_root(grams: Tensor, means: Tensor, damping: Tensor) -> Tensor:
     """(gram / mean + damping)^(-1/2) for `[blocks, size, size]`, `[blocks]` and `[blocks, 1]`."""
     values, vectors = torch.linalg.eigh(grams / means[:, None, None])
@@ -89,13 +102,15 @@ class Side(NamedTuple):
     length: int
     blocks: int
     size: int
+    shrinkage: float = 0.0
+    """The setting of that name, over the vectors that one gradient adds to a Gram matrix."""
 
     @classmethod
-    def of(cls, length: int, most_numbers: float) -> "Side":
+    def of(cls, length: int, most_numbers: float, shrinkage: float) -> "Side":
         blocks = math.ceil(length / LARGEST_BLOCK)
         while blocks < length and 2 * blocks * math.ceil(length / blocks) ** 2 > most_numbers:
             blocks += 1
-        return cls(length, blocks, math.ceil(length / blocks))
+        return cls(length, blocks, math.ceil(length / blocks), shrinkage)
 
     @property
     def padding(self) -> int:
@@ -124,6 +139,8 @@ class Side(NamedTuple):
         blocks = blocks * (blocks.abs() > NEGLIGIBLE_SHARE * mean[:, None, None, None])
         # The first few gradients span few directions, and say nothing of the others.
         seen = count[..., None, None]
+        if self.shrinkage:
+            blocks = blocks * _shrunk(blocks / mean[:, None, None, None], self.shrinkage / seen.clamp(max=2 / GRAM_MIX))
         damping = torch.eye(self.size, dtype=gram.dtype, device=gram.device) * (DAMPING + 0.5 / seen**2)
         roots = inverse_root((blocks / mean[:, None, None, None] + damping).flatten(0, 1)).view(blocks.shape)
         if self.blocks > DOMINANT:
@@ -176,10 +193,11 @@ class Shampoo(Rule):
     fade_below: float
 
     @classmethod
-    def of(cls, matrix: tuple[int, int], matrices: int, compact: bool, *options: Any) -> "Shampoo":
+    def of(cls, matrix: tuple[int, int], matrices: int, compact: bool, shrinkage: float, *options: Any) -> "Shampoo":
         """With `compact`, blocks shrink until they hold one number per weight."""
         most_numbers = math.prod(matrix) / 2 if compact else math.inf
-        return cls(Side.of(matrix[0], most_numbers), Side.of(matrix[1], most_numbers), matrices, *options)
+        left, right = (Side.of(length, most_numbers, shrinkage / other) for length, other in (matrix, matrix[::-1]))
+        return cls(left, right, matrices, *options)
 
     def extra_state(self) -> dict[str, tuple[int, ...]]:
         sides = {"left": self.left, "right": self.right}
@@ -221,8 +239,8 @@ class Shampoo(Rule):
             for side, root in zip(sides, tensors, strict=False):
                 diagonal = root.view(-1, side.size, side.size).diagonal(dim1=1, dim2=2)
                 diagonal.add_(diagonal == 0)
-        if any(mixes := [self._gram_mix(count) for count in context.counts]):
-            mix = upload_as(np.repeat(mixes, self.matrices)[:, None, None], each)
+        if any((mixes := {count: self._gram_mix(count) for count in set(context.counts)}).values()):
+            mix = upload_as(np.repeat([*map(mixes.get, context.counts)], self.matrices)[:, None, None], each)
             kernels.across_members(_estimate, *sides, each, mix, *tensors)
         if stale is not None:
             count = upload_as(

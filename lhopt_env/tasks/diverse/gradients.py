@@ -2,19 +2,27 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lhopt_env.tasks.diverse.common import in_batches, in_one_batch, normal, table, uniform
+from lhopt_env.tasks import synthetic
+from lhopt_env.tasks.diverse.common import in_batches, in_one_batch, integers, normal, table, uniform, variant
 from lhopt_env.tasks.drawing import VALIDATION, Blueprint, log_uniform, noise, pick
 from lhopt_env.tasks.models import classification_loss, mlp, own_loss, regression_loss
 from lhopt_env.tasks.synthetic import CLASSES, ROWS
 from lhopt_env.tasks.task import Task
 
 _HORIZON = 6
+_STREAM_MODELS: tuple[Any, ...] = (
+    ((12, 48, 2), nn.ReLU, None, 8),
+    ((12, 20, 20, 4), nn.GELU, None, 16),
+    ((12, 24, 24, CLASSES), nn.ReLU, None, 16),
+    ((12, 32, CLASSES), nn.ReLU, nn.BatchNorm1d, 16),
+)
 
 
 def _gaussian_loss(model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
@@ -144,11 +152,63 @@ def bandit(rng: np.random.Generator) -> Task:
     return in_batches("bandit", Blueprint(mlp, ((16, 32, CLASSES), nn.Tanh)), _reinforce, data, pick(rng, (16, 64)))
 
 
+class _GaussianPolicy(nn.Module):
+    """The loss has the value of the mean cost, and the gradient of the score-function estimate."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.mean, self.log_deviation = mlp((16, 24, CLASSES), nn.Tanh), nn.Parameter(torch.zeros(CLASSES))
+
+    def forward(self, contexts: Tensor, wanted: Tensor, draws: Tensor) -> Tensor:
+        means, deviation = self.mean(contexts), self.log_deviation.clamp(min=-12).exp()
+        actions = (means + deviation * draws).detach()
+        costs = (actions - wanted).abs().mean(1)
+        excess = costs - costs.mean()
+        log_chances = (-((actions - means) / deviation).square() / 2 - deviation.log()).sum(1)
+        surrogate = (excess / (excess.square().mean() + 1e-12).sqrt() * log_chances).mean()
+        return costs.mean() + (surrogate - surrogate.detach())
+
+
+def exploration(rng: np.random.Generator) -> Task:
+    """REINFORCE with a learned amount of exploration. The loss always wants less, and learning stops without it."""
+    contexts, wanted, _ = table(rng, 16)
+    data = (contexts, wanted * log_uniform(rng, 0.1, 1), normal(rng, ROWS, CLASSES))
+    return in_batches("exploration", Blueprint(_GaussianPolicy, ()), own_loss, data, 64)
+
+
 def online(rng: np.random.Generator) -> Task:
     """Classifiers that learn from one, two or four examples at a time."""
     inputs, targets, _ = table(rng, 16)
     data = (inputs, (targets + noise(rng, targets, 0.03, 0.4)).argmax(1))
     return in_batches("online", Blueprint(mlp, ((16, 24, CLASSES),)), classification_loss, data, pick(rng, (1, 2, 4)))
+
+
+def stream(rng: np.random.Generator) -> Task:
+    """Small networks with so much data that even a long run sees little of it twice, and always has more to learn."""
+    inputs, targets, _ = synthetic.table(variant(rng), 12, 8 * ROWS)
+    targets = targets + noise(rng, targets, 0.01, 0.3)
+    *layers, batch_size = pick(rng, _STREAM_MODELS)
+    if (outputs := layers[0][-1]) == CLASSES:
+        loss, targets = classification_loss, targets.argmax(1)
+    else:
+        loss, targets = regression_loss, targets[:, :outputs].contiguous()
+    return in_batches("stream", Blueprint(mlp, tuple(layers)), loss, (inputs, targets), batch_size)
+
+
+def scarce(rng: np.random.Generator) -> Task:
+    """A few dozen to a thousand examples. Clean ones can be learned by heart at no cost, and noisy ones cannot."""
+    rows, batch_size = VALIDATION + round(log_uniform(rng, 64, 1000)), 32
+    if rng.random() < 0.3:
+        inputs, targets, _ = table(rng, 16)
+        data = (inputs[:rows], targets[:rows, :2] + noise(rng, targets[:rows, :2], 0.05, 1.5))
+        return in_batches("scarce", Blueprint(mlp, ((16, 48, 2),)), regression_loss, data, batch_size)
+    # Each class is a few clusters, so that no linear model will do.
+    clusters = integers(rng, 3 * CLASSES, rows)
+    inputs = normal(rng, 3 * CLASSES, 8)[clusters] + normal(rng, rows, 8) * log_uniform(rng, 0.3, 1.2)
+    inputs = pick(rng, (torch.sigmoid, torch.tanh, torch.relu))(inputs @ normal(rng, 8, 32) / 4)
+    inputs = inputs + noise(rng, inputs, 0.01, 0.2)
+    model = Blueprint(mlp, (pick(rng, ((32, 48, CLASSES), (32, 32, 32, CLASSES))),))
+    return in_batches("scarce", model, classification_loss, (inputs, clusters % CLASSES), batch_size)
 
 
 def exact(rng: np.random.Generator) -> Task:
@@ -160,4 +220,18 @@ def exact(rng: np.random.Generator) -> Task:
     return in_one_batch("exact", model, regression_loss, (inputs, targets), 64)
 
 
-KINDS = (heteroscedastic, counts, outliers, rare_positives, distant, multitask, control, bandit, online, exact)
+KINDS = (
+    heteroscedastic,
+    counts,
+    outliers,
+    rare_positives,
+    distant,
+    multitask,
+    control,
+    bandit,
+    exploration,
+    online,
+    stream,
+    scarce,
+    exact,
+)

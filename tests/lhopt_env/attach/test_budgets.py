@@ -12,6 +12,7 @@ from torch import nn
 from lhopt_env import LHOpt
 from lhopt_env.optim.average import POWER
 from lhopt_env.optim.control.clock import LONGEST_WINDOW, MOST_STEPS, Windows
+from lhopt_env.optim.settings import OptimSettings
 from lhopt_env.tasks.job import Job
 
 PLAIN = {"policy": None, "lr": 0.01}
@@ -122,7 +123,9 @@ def test_an_end_that_has_passed_is_refused():
 
 
 def test_a_huge_budget_starts_as_one_of_4000_unless_the_warm_up_is_given():
-    pairs = begin(4000, **PLAIN), begin(10**6, **PLAIN), begin(10**6, warmup=0.01, **PLAIN)
+    # The default decay follows the true budget.
+    same = PLAIN | {"weight_decay": 0.01}
+    pairs = begin(4000, **same), begin(10**6, **same), begin(10**6, warmup=0.01, **same)
     usual, huge, slow = (train(*pair, range(40)) for pair in pairs)
     assert huge.tolist() == usual.tolist()
     assert pairs[0][1].history[-1]["observation"] == pairs[1][1].history[-1]["observation"]
@@ -134,13 +137,26 @@ def test_a_huge_budget_starts_as_one_of_4000_unless_the_warm_up_is_given():
 def test_windows_cover_the_budget_and_any_position_finds_its_own(pace, cost):
     rng = np.random.default_rng(0)
     for budget in (4001, *np.exp(rng.uniform(8.5, 14, 10)).astype(int)):
-        windows = Windows(budget, None, cost, pace)
+        windows = Windows(budget, OptimSettings(clock="quadratic", update_cost=cost), pace)
         ends = windows.ends
         assert ends[-1] == budget
         assert 1 + cost <= np.diff(ends).min() <= np.diff(ends).max() <= LONGEST_WINDOW * np.ceil(1 + cost)
         positions = np.concatenate([[0], ends[:-1], ends - 1, ends - 0.25, rng.integers(budget, size=50)])
         np.testing.assert_array_equal(windows.around(positions), ends.searchsorted(positions, "right"))
-    assert Windows(MOST_STEPS, None, 0, 4000).around(np.array([1200])) >= 15
+    assert Windows(MOST_STEPS, OptimSettings(clock="quadratic"), 4000).around(np.array([1200])) >= 15
+
+
+@pytest.mark.parametrize("cost", [0, 2.5])
+def test_geometric_windows_grow_by_a_quarter_up_to_a_twentieth_of_the_budget(cost):
+    rng, shortest = np.random.default_rng(0), 2 * np.ceil(1 + cost)
+    for budget in (16, 41, *np.exp(rng.uniform(4, 20, 20)).astype(int)):
+        windows = Windows(budget, OptimSettings(update_cost=cost))
+        ends = windows.ends
+        expected = np.maximum(shortest, np.minimum(ends[:-2] / 4, budget / 20))
+        np.testing.assert_allclose(np.diff(ends)[:-1], expected, atol=0.5)
+        assert (ends[0], ends[-1]) == (shortest, budget)
+        positions = np.concatenate([[0], ends[:-1], ends - 1])
+        np.testing.assert_array_equal(windows.around(positions), ends.searchsorted(positions, "right"))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

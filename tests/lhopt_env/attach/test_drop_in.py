@@ -10,6 +10,8 @@ from torch.optim import lr_scheduler
 
 from lhopt_env import LHOpt
 
+RELATIVE_LR = LHOpt(nn.Linear(1, 1), policy=None).settings.relative_lr
+
 
 def network(dtype=torch.float32):
     torch.manual_seed(0)
@@ -31,7 +33,11 @@ def train(model, optimizer, steps, after=lambda: None, sign=1):
 def test_torchs_options_mean_what_they_mean_to_adamw(maximize, in_groups):
     options = {"lr": 0.02, "betas": (0.7, 0.9), "eps": 0.03, "weight_decay": 0.2, "maximize": maximize}
     options |= {"amsgrad": False, "foreach": None, "fused": False}
-    model, twin, plain = network(), network(), {"policy": None, "shape": "constant", "clipping": "none"}
+    model, twin, plain = (
+        network(),
+        network(),
+        {"policy": None, "rule": "adamw", "shape": "constant", "clipping": "none"},
+    )
     if in_groups:
         optimizer = LHOpt([{"params": layer.parameters(), "name": "mine"} | options for layer in model[::2]], **plain)
     else:
@@ -115,8 +121,8 @@ def test_an_option_that_is_written_later_is_not_ignored_in_silence(key, value):
 
 def test_a_group_shows_the_rate_of_its_hidden_matrices():
     model = nn.Sequential(nn.Embedding(99, 8), nn.Linear(8, 8), nn.Linear(8, 99))
-    optimizer = LHOpt(model, policy=None, balance_embeddings=True, shape="constant")
-    assert optimizer.param_groups[0]["lr"] == pytest.approx(0.01 * model[1].weight.square().mean().sqrt().item())
+    optimizer = LHOpt(model, policy=None, shape="constant")
+    assert optimizer.param_groups[0]["lr"] == pytest.approx(RELATIVE_LR * model[1].weight.square().mean().sqrt().item())
 
 
 @pytest.mark.parametrize("before", [0, 3])

@@ -18,12 +18,12 @@ def step(optimizer, steps):
 
 @pytest.mark.parametrize("other", [1e-6, 1.0])
 @pytest.mark.parametrize("first", [False, True])
-def test_a_group_without_a_rate_starts_at_a_hundredth_of_the_hidden_rms(other, first):
+def test_a_group_without_a_rate_starts_in_proportion_to_its_rms(other, first):
     body, head = nn.Linear(8, 32, bias=False), nn.Linear(32, 4, bias=False)
     groups = [{"params": [body.weight]}, {"params": [head.weight], "lr": other}]
     optimizer = LHOpt(nn.Sequential(body, head).parameters(), 50, policy=None, shape="constant")
     expected = optimizer.param_groups[0]["lr"]
-    assert expected == pytest.approx(0.01 * body.weight.square().mean().sqrt().item())
+    assert expected == pytest.approx(optimizer.settings.relative_lr * body.weight.square().mean().sqrt().item())
     groups.insert(0, {"params": [nn.Parameter(torch.ones(3))], "lr": other}) if first else None
     rates = [group["lr"] for group in LHOpt(groups, 50, policy=None, shape="constant").param_groups]
     assert rates[-2:] == pytest.approx([expected, other])

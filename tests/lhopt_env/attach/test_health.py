@@ -23,6 +23,11 @@ def warnings_of(loss, steps=90, meddle=lambda model: None, **settings):
     return [str(each.message) for each in caught]
 
 
+def blow_up(model):
+    for weight in model.parameters():
+        weight.data.mul_(1.45)
+
+
 def test_a_sound_run_is_not_warned():
     assert warnings_of(lambda loss, step: loss) == []
 
@@ -33,7 +38,7 @@ def test_a_sound_run_is_not_warned():
         ({"loss": lambda loss, step: loss, "policy": lambda seen: {"lr": -2}}, "stuck at the bound of 1e-10"),
         ({"loss": lambda loss, step: 0 * loss}, "every gradient so far was zero"),
         ({"loss": lambda loss, step: loss + step}, "the loss has not fallen"),
-        ({"loss": lambda loss, step: loss.log(), "meddle": lambda m: m[0].weight.data.mul_(1.5)}, "far outside"),
+        ({"loss": lambda loss, step: loss.log() - 100, "meddle": blow_up}, "far outside"),
     ],
 )
 def test_a_bad_run_is_warned_once(run, message):

@@ -204,7 +204,7 @@ def test_a_loop_that_outlasts_its_budget_gets_one_warning_and_goes_on(make_task)
         assert not torch.equal(train(job, optimizer, 100), at_the_end)
     assert len(caught) == 1
     assert job.validate() < 1.1 * loss
-    assert len(optimizer.plot().axes) == 1 + len(optimizer.hyperparameters)
+    assert len(optimizer.plot().axes) == 1 + len(optimizer.settings.actions)
 
 
 @pytest.mark.parametrize("rule", ["adamw", "muon", "shampoo"])

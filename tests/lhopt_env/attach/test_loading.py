@@ -78,8 +78,9 @@ def test_a_state_brings_its_clock_and_settings_along(settings):
 
 def test_a_state_of_format_1_from_another_clock_is_refused():
     state = torch.load(Path(__file__).parents[2] / "released/first/state-1.pt", weights_only=True)["optimizer"]
+    policy = Path(__file__).parents[2] / "released/first/policy-1.safetensors"
     with pytest.raises(ValueError, match="decisions=3"):
-        LHOpt(nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 2)), 60, decisions=3).load_state_dict(state)
+        LHOpt(nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 2)), 60, policy=policy, decisions=3).load_state_dict(state)
 
 
 class Counting(Agent):
@@ -106,7 +107,7 @@ def test_an_agents_memory_is_saved_and_the_users_hooks_see_the_whole_state():
     train(model, optimizer, range(9))
     other.load_state_dict(model.state_dict())
     resumed.load_state_dict(optimizer.state_dict())
-    assert seen == [3, (6, 4), len(optimizer.history)]
+    assert seen == [4, (6, 4), len(optimizer.history)]
     assert torch.equal(train(other, resumed, range(9, 25)), train(model, optimizer, range(9, 25)))
 
 

@@ -67,9 +67,9 @@ def test_the_average_begins_again_from_weights_that_were_loaded(later, resumed):
     shares = torch.tensor([0, 1, 2**7 - 1, 3**7 - 2**7]) / 3**7 if later else torch.ones(1)
     for name, found in averaged(model, optimizer).state_dict().items():
         own = sum(share * each[name] for share, each in zip(shares, seen, strict=True))
-        torch.testing.assert_close(
-            found, own if name.endswith(("weight", "bias")) else seen[-1][name], atol=1e-4, rtol=0
-        )
+        expected = own if name.endswith(("weight", "bias")) else seen[-1][name]
+        # A tensor that the load moves by less than a thousandth of its size keeps its average.
+        torch.testing.assert_close(found, expected, atol=1e-3 * expected.abs().max().item(), rtol=0)
 
 
 def test_a_layer_that_was_frozen_keeps_its_weights_in_the_average():

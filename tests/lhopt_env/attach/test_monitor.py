@@ -140,7 +140,10 @@ def test_every_tracker_of_every_module_reaches_tensorboard(tmp_path):
         train(model, optimizer, 13)
     events = EventAccumulator(str(tmp_path)).Reload()
     assert set(events.Tags()["scalars"]) == set(monitor.latest())
-    by_scope = [name for name, tracker in TRACKERS.items() if "scopes" in tracker.axes and name != "role-share"]
+    by_scope = [name for name, tracker in TRACKERS.items() if "scopes" in tracker.axes]
+    by_scope = [name for name in by_scope if name not in ("role-share", "vector-share")]
+    # These need the windows of an agent, or only rescale another.
+    by_scope = [name for name in by_scope if TRACKERS[name].needs != "moves" and not name.startswith("root-")]
     found = {tuple(name.split("/")[:2]) for name in monitor.latest()}
     assert found >= {(name, module) for name in by_scope for module in ("0", "3")}
     curve = events.Scalars("gradient-norm/all")

@@ -207,6 +207,27 @@ def test_after_an_exception_in_any_validation():
         assert resumed.optimizer.history == job.optimizer.history == whole.optimizer.history
 
 
+@pytest.mark.parametrize("sparse", [False, True])
+def test_when_the_first_step_after_loading_is_skipped_and_ends_a_window(sparse):
+    def start():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Embedding(300, 4, sparse=sparse), nn.Linear(4, 1))
+        return SimpleNamespace(model=model, optimizer=LHOpt(model, STEPS))
+
+    def train(job, steps):
+        for step in steps:
+            job.optimizer.zero_grad()
+            loss = (job.model(torch.arange(8) + step) - X[step, :, :1]).square().mean()
+            (loss * torch.nan if step == 5 else loss).backward()
+            job.optimizer.step()
+        return job.optimizer.history
+
+    train(job := start(), range(5))
+    resumed = through_a_file(job, start(), None)
+    assert train(resumed, range(5, STEPS)) == train(job, range(5, STEPS))
+    assert 6 in [entry["step"] for entry in job.optimizer.history]
+
+
 def test_an_exception_in_the_last_validation_still_leaves_the_best_weights():
     job = Job(kind="validated")
     job.interrupt_at = STEPS

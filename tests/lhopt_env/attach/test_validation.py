@@ -91,7 +91,7 @@ def test_validation_keeps_to_its_share_of_the_time(monkeypatch, cost, fewest, mo
         calls.append(now[0])
         return -now[0]
 
-    optimizer = LHOpt(model, 70, validate=validate, policy=None)
+    optimizer = LHOpt(model, 70, validate=validate, policy=None, decisions=32)
     for _ in range(70):
         now[0] += 1
         train(model, optimizer, 1)

@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lhopt_env import Guard, LHOpt, Monitor, Task
-from lhopt_env.observers.trackers import DEFAULT_TRACKERS
+from lhopt_env.observers.trackers import CARD_TRACKERS
 from lhopt_env.policy.settings import RULE_NAMES
 
 stand_in = runpy.run_path(str(Path(__file__).with_name("stand_in.py")))
@@ -60,7 +60,7 @@ def test_the_stand_in_is_strict():
     [
         *({"rule": rule} for rule in RULE_NAMES),
         {"rule": torch.optim.RMSprop},
-        {"clipping": "value", "observers": (*DEFAULT_TRACKERS, "log-second-over-sixth-moment", "activations")},
+        {"clipping": "value", "observers": (*CARD_TRACKERS, "log-second-over-sixth-moment", "activations")},
     ],
     ids=str,
 )
@@ -114,21 +114,21 @@ def test_a_model_may_lie_on_two_devices():
     ],
     ids=str,
 )
-def test_a_step_waits_for_the_device_once_and_a_sample_once_more(settings, dtype, with_loss, scaled):
+def test_a_step_waits_for_the_device_once_and_a_sample_and_a_decision_once_more(settings, dtype, with_loss, scaled):
     model, scaler = network(DEVICE, dtype), torch.amp.GradScaler(DEVICE.type, enabled=scaled)
     optimizer, counts = LHOpt(model, 10_000, **settings), []
     statistics = optimizer._core.statistics
     for step in range(6):
-        loss = loss_of(model, step)
+        loss, decisions = loss_of(model, step), len(optimizer.history)
         scaler.scale(loss).backward()
         with counting_reads() as reads, mock.patch.object(statistics, "sample", wraps=statistics.sample) as sample:
             scaler.step(optimizer, loss=loss if with_loss else None)
             scaler.update()
         optimizer.zero_grad()
-        counts.append((len(reads), sample.call_count))
+        counts.append((len(reads), sample.call_count, len(optimizer.history) - decisions))
     assert optimizer.skipped_steps == 0
     # The first step also looks at the starting weights.
-    assert set(counts[1:]) == {(1, 0), (2, 1)}
+    assert set(counts[1:]) == {(1, 0, 0), (3, 1, 1)}
 
 
 def test_the_guard_waits_once_a_step_and_the_monitor_only_for_a_sample():

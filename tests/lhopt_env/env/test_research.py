@@ -49,13 +49,12 @@ def test_entries_for_each_tensor_and_the_validation_loss_stack(task, recwarn):
     assert len(envs.observation_names) == 2 + 6 * 2
 
 
-def test_drawn_tasks_need_a_number_of_rows(task):
+def test_drawn_tasks_get_a_fixed_number_of_rows(task):
     settings = {"task": Family(lambda rng: task), "tensor_observers": ["log-update-size"]}
-    with pytest.raises(ValueError, match="set tensors="):
-        gym.make("LHOpt-v0", **settings)
+    assert gym.make("LHOpt-v0", **settings).unwrapped.observation_names[-1] == "tensor-31/log-update-size"
     with pytest.raises(ValueError, match="has 6 trainable tensors, but tensors=5"):
         gym.make("LHOpt-v0", **settings, tensors=5)
-    env = gym.make("LHOpt-v0", **settings, tensors=8)
+    env = gym.make("LHOpt-v0", **settings, tensors=8, decisions=3)
     assert env.reset(seed=0)[0][-16::2].tolist() == [1] * 6 + [0] * 2
 
 

@@ -109,7 +109,7 @@ def test_agents_for_each_tensor_ignore_empty_rows(make_task, network, action_typ
     np.testing.assert_allclose(agent.act(seen[:-4]), expected[:-4], atol=1e-5)
     larger = nn.Sequential(*(nn.Linear(2, 2) for _ in range(5)))
     if network is TensorPolicy:
-        assert LHOpt(larger, 10, policy=agent).settings.tensors == 10
+        assert "momentum-tensor-9" in LHOpt(larger, 10, policy=agent).hyperparameters
     else:
         with pytest.raises(ValueError, match="10 trainable tensors"):
             LHOpt(larger, 10, policy=agent)

@@ -42,7 +42,7 @@ gc.freeze()
 
 from lhopt_env import Guard, InvalidGradientError, LHOpt, Monitor  # noqa: E402
 from lhopt_env.benchmarks.ranks import measure  # noqa: E402
-from lhopt_env.observers.trackers import DEFAULT_TRACKERS  # noqa: E402
+from lhopt_env.observers.trackers import CARD_TRACKERS  # noqa: E402
 
 STEPS = 24
 HOWS = ("ddp", "fsdp", "tp")
@@ -161,7 +161,7 @@ def check_every_rule_equals_one_process():
     for settings in (
         {"rule": "adamw", "accumulation": 2, "grad_norm_clip": 0.8},
         {"rule": "muon", "grad_norm_clip": 0.8},
-        {"rule": "shampoo", "observers": (*DEFAULT_TRACKERS, "mean-update", "log-structure", "log-weight-growth")},
+        {"rule": "shampoo", "observers": (*CARD_TRACKERS, "mean-update", "log-structure", "log-weight-growth")},
         {"rule": "sgd", "clipping": "value", "grad_norm_clip": 0.05},
     ):
         alone = run("alone", settings, poisoned=(7,))
@@ -301,7 +301,7 @@ def check_statistics_cost_one_small_all_reduce_a_sample():
 
 
 def check_no_sync_saves_all_reduces_and_changes_nothing():
-    observers = tuple(name for name in DEFAULT_TRACKERS if name != "gradient-trend")
+    observers = tuple(name for name in CARD_TRACKERS if name != "gradient-trend")
     settings = {"rule": "muon", "accumulation": 12, "observers": observers}
     loop = {"total": 200, "steps": range(200), "poisoned": (5, 50, 199)}
     alone = run("alone", settings, **loop)

@@ -37,8 +37,12 @@ def test_stacking_changes_no_update_even_where_a_gradient_is_missing(rule, monke
 def test_a_stack_of_experts_trains_as_separate_matrices_do(rule):
     start = torch.randn(3, 16, 24, generator=torch.Generator().manual_seed(0)) / 5
     stacked, apart, head = [nn.Parameter(start.clone())], [nn.Parameter(w.clone()) for w in start], torch.ones(2, 2)
-    push([*stacked, nn.Parameter(head.clone())], rule, lambda _, g: [torch.randn(3, 16, 24, generator=g), None])
-    push([*apart, nn.Parameter(head.clone())], rule, lambda _, g: [*torch.randn(3, 16, 24, generator=g), None])
+    # A decay that follows the size of the weights takes a stack's as a whole.
+    decay = {"weight_decay": 0.05}
+    push(
+        [*stacked, nn.Parameter(head.clone())], rule, lambda _, g: [torch.randn(3, 16, 24, generator=g), None], **decay
+    )
+    push([*apart, nn.Parameter(head.clone())], rule, lambda _, g: [*torch.randn(3, 16, 24, generator=g), None], **decay)
     torch.testing.assert_close(stacked[0], torch.stack(apart), atol=1e-4, rtol=0)
 
 
@@ -60,6 +64,8 @@ def test_a_sparse_table_follows_sparse_adam_and_only_its_rows_are_touched(accumu
     ours = nn.Embedding(5000, 4, sparse=True)
     theirs = nn.Embedding.from_pretrained(ours.weight.detach().clone(), freeze=False, sparse=True)
     settings = {"shape": "constant", "clipping": "none", "scale_free": False, "adam_eps": 1e-12, "weight_decay": 0}
+    # At a decision, the trackers of net moves read a sketch of the whole table.
+    settings |= {"tensor_observers": ["cosine-gradient-weights"]}
     optimizer = LHOpt(ours, 60, policy=None, rule="shampoo", lr=0.01, accumulation=accumulation, **settings)
     twin, touched = torch.optim.SparseAdam(theirs.parameters(), 0.01, (0.9, 0.99), 1e-12), Touched()
     for step, rows in enumerate(torch.randint(30, (18, 8))):
@@ -78,7 +84,7 @@ def test_a_sparse_table_follows_sparse_adam_and_only_its_rows_are_touched(accumu
             twin.zero_grad()
     torch.testing.assert_close(ours.weight, theirs.weight)
     assert touched.largest < 1000
-    assert optimizer.history[-1]["observation"]["cosine-gradient-weights/embedding"] > 0.3
+    assert optimizer.history[-1]["observation"]["tensor-0/cosine-gradient-weights"] > 0.3
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -87,13 +87,13 @@ def test_updates_use_up_the_budget(make_task, play, accumulation, steps, updates
 def test_the_clock_covers_any_budget():
     rng = np.random.default_rng(0)
     for budget in (2, 3, 33, 34, 66, *np.exp(rng.uniform(4, 14, 40)).astype(int)):
-        clock = Windows(budget, None, 0)
+        clock = Windows(budget, OptimSettings(clock="quadratic"))
         lengths = np.diff(clock.ends, prepend=0)
         assert clock.ends[-1] == budget
         assert 1 <= lengths.min() <= lengths.max() <= LONGEST_WINDOW
         assert clock.decisions >= min(32, budget - 1)
-        assert Windows(budget, 7, 0).decisions == min(7, budget - 1)
-    assert Windows(10_000, None, 0).ends[5] < 0.04 * 10_000
+        assert Windows(budget, OptimSettings(decisions=7)).decisions == min(7, budget - 1)
+    assert Windows(10_000, OptimSettings(clock="quadratic")).ends[5] < 0.04 * 10_000
 
 
 def test_the_base_shape():
@@ -161,21 +161,6 @@ def test_in_a_pretrained_model_new_parts_start_higher_and_trained_ones_keep_thei
     )
 
 
-@pytest.mark.parametrize("dominance", [1.2, 3.0, 100.0])
-def test_a_matrix_that_outweighs_the_others_is_slowed_by_the_square_of_its_excess(dominance):
-    model = nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(3))).double()
-    for layer in model:
-        nn.init.eye_(layer.weight)
-    optimizer = LHOpt(model, 66, policy=None, lr=1e-6, weight_decay=0, damp_dominant=True)
-    for _ in range(5):
-        before = [layer.weight.detach().clone() for layer in model]
-        for layer, size in zip(model, (2 * dominance, 1, 1), strict=True):
-            layer.weight.grad = torch.full_like(layer.weight, size)
-        optimizer.step()
-    first, second, _ = ((m.weight - w).norm().item() for m, w in zip(model, before, strict=True))
-    assert second / first == pytest.approx(np.clip((dominance / 1.5) ** 2, 1, 50), rel=0.02)
-
-
 def test_a_head_inside_a_part_is_found_before_the_last_matrix():
     model = nn.ModuleDict({"net": nn.ModuleDict({"head": nn.Linear(4, 4)}), "expert": nn.Linear(4, 4)})
     assert [param.role for param in model_params(model)][::2] == ["head", "hidden"]
@@ -199,16 +184,3 @@ def test_a_random_looking_matrix_is_new_only_as_an_adapter_or_after_the_trained_
     # Small weights of its own hold a new matrix back.
     nn.init.constant_(model.head.weight, 8 * ceiling)
     assert starts(100)[-1] / starts(100)[0] == pytest.approx(2)
-
-
-@pytest.mark.parametrize(
-    ("steps", "move", "factor"), [(100, 0.4, 3), (100, 0.1, np.e), (100, -0.1, 1 / np.e), (24_000, 0.1, np.e / 2)]
-)
-def test_a_raise_of_the_decay_is_limited_and_counts_for_less_in_a_long_run(steps, move, factor):
-    model = nn.Linear(4, 4)
-    optimizer = LHOpt(model, steps, policy=Always(move, actions=["weight-decay"], most_decay=3, decisions=2000))
-    start = optimizer.hyperparameters["weight-decay"]
-    while len(optimizer.history) < 10:
-        model(torch.ones(4)).sum().backward()
-        optimizer.step()
-    assert optimizer.hyperparameters["weight-decay"] == pytest.approx(factor * start)

@@ -19,7 +19,7 @@ def pretrained(seed=0):
 
 
 def unsteered(model, steps=200):
-    return LHOpt(model, steps, policy=None, protect_pretrained=True, shape="constant", weight_decay=0)
+    return LHOpt(model, steps, policy=None, rule="adamw", shape="constant", weight_decay=0)
 
 
 def push(optimizer, parameters, signs):

@@ -38,9 +38,9 @@ def train(optimizer, model, batches, steps):
     return {name: math.expm1(value) for name, value in optimizer.history[-1]["observation"].items()}
 
 
-def start(model=None):
+def start(model=None, **more):
     model = model or nn.Sequential(nn.Linear(5, 64))
-    return LHOpt(model, 300, policy=None, observers=OBSERVERS), model
+    return LHOpt(model, 300, policy=None, observers=OBSERVERS, tensor_observers=(), tensor_actions=(), **more), model
 
 
 @pytest.mark.parametrize("batches", [shuffled, with_replacement])
@@ -51,10 +51,22 @@ def test_the_passes_over_the_data_are_counted(batches, size):
     assert seen["log-weights-per-example"] == pytest.approx(384 / size, rel=0.2)
 
 
-def test_fresh_data_with_one_common_example_and_one_fixed_batch_are_no_repeats():
+def test_fresh_data_with_one_common_example_is_no_repeat_and_one_fixed_batch_is_a_pass_a_step():
     common = (torch.cat([DATA[-1:], batch]) for batch in shuffled(7984))
-    for batches in (common, shuffled(16)):
-        assert set(train(*start(), batches, 299).values()) == {0}
+    assert set(train(*start(), common, 299).values()) == {0}
+    assert train(*start(), shuffled(16), 299)["log-planned-passes"] == pytest.approx(300, rel=0.25)
+
+
+def test_the_default_decay_grows_with_the_root_of_the_passes_and_resumes_within_a_window():
+    pulls = []
+    for size in (7984, 16 * 12):
+        optimizer, model = start(lr=1e-6)
+        train(optimizer, model, shuffled(size), 147)
+        pulls.append(optimizer.param_groups[0]["weight_decay"] * model[0].weight.square().mean().sqrt().item())
+        resumed, _ = start(model, lr=1e-6)
+        resumed.load_state_dict(optimizer.state_dict())
+        assert resumed.param_groups[0]["weight_decay"] == optimizer.param_groups[0]["weight_decay"]
+    assert pulls == pytest.approx([0.1 / 300**0.5, 0.1 / 12**0.5], rel=0.1)
 
 
 def test_a_module_that_is_never_called_is_watched_through_its_first_part():

@@ -64,7 +64,9 @@ def test_a_rule_follows_its_twin(make_task, rule, clipping, accumulation):
 def test_adam_stays_unbiased_when_its_betas_move(members):
     """One member takes the fused kernel, and two take the plain path."""
     param = Param(torch.zeros(members, 5), (5,), "vector")
-    settings = OptimSettings(actions=("momentum", "adam-beta-two"), clipping="none", **TWIN | {"weight_decay": 0.0})
+    settings = OptimSettings(
+        actions=("momentum", "adam-beta-two"), tensor_actions=(), clipping="none", **TWIN | {"weight_decay": 0.0}
+    )
     optimizer, every = InnerOptimizer([param], members, 100, settings), np.ones(members, dtype=bool)
     optimizer.start(every)
     for step in range(10):

@@ -13,6 +13,16 @@ def exact_root(matrix):
     return vectors * values**-0.5 @ vectors.T
 
 
+def shrunk(gram, noise, edges):
+    blocks = []
+    for start, end in zip([0, *edges], edges, strict=False):
+        block = gram[start:end, start:end]
+        correlations = (block / np.sqrt(np.outer(block.diagonal(), block.diagonal())))[~np.eye(len(block), dtype=bool)]
+        share = min(1, noise / np.mean(correlations**2))
+        blocks.append((1 - share) * block + share * np.diag(block.diagonal()))
+    return block_diag(*blocks)
+
+
 @pytest.mark.parametrize("size", [2, 24, 128])
 @pytest.mark.parametrize("rank", [1, 10, 500])
 def test_the_inverse_root_matches_an_eigendecomposition(size, rank):
@@ -27,12 +37,13 @@ def test_the_inverse_root_matches_an_eigendecomposition(size, rank):
     ("shape", "edges", "longest", "steps"),
     [((6, 9), [9], 10, 25), ((5, 131), [66, 131], 10, 25), ((6, 9), [9], 20, 170)],
 )
-def test_the_rule_follows_its_formulas(shape, edges, longest, steps):
+@pytest.mark.parametrize("shrinkage", [0, 1])
+def test_the_rule_follows_its_formulas(shape, edges, longest, steps, shrinkage):
     rng, norm = np.random.default_rng(0), np.linalg.norm
     w = rng.normal(size=shape)
     weight = nn.Parameter(torch.tensor(w))
     settings = {"rule": "shampoo", "lr": 0.1, "weight_decay": 0.1, "shape": "constant", "clipping": "none"}
-    optimizer = LHOpt([weight], 1000, policy=None, refresh_steps=longest, **settings)
+    optimizer = LHOpt([weight], 1000, policy=None, refresh_steps=longest, shrinkage=shrinkage, fade_below=0, **settings)
     mask = block_diag(*(np.ones((n, n)) for n in np.diff(edges, prepend=0)))
     m, left, right, p, q = 0, 0, 0, np.eye(shape[0]), np.eye(shape[1])
     for t in range(1, steps + 1):
@@ -44,7 +55,9 @@ def test_the_rule_follows_its_formulas(shape, edges, longest, steps):
             mix = 0.05 * spacing**0.5 * (t % spacing == 0)
         left, right = left + mix * (y @ y.T - left), right + mix * (z.T @ z * mask - right)
         if t <= 4 or (t % 10 == 0 and t <= 120) or t in (133, 153):
-            p, q = (exact_root(a / a.diagonal().mean() + (1e-4 + 0.5 / t**2) * np.eye(len(a))) for a in (left, right))
+            noise = shrinkage / min(t, 40)
+            grams = shrunk(left, noise / shape[1], [shape[0]]), shrunk(right, noise / shape[0], edges)
+            p, q = (exact_root(a / a.diagonal().mean() + (1e-4 + 0.5 / t**2) * np.eye(len(a))) for a in grams)
         m = 0.9 * m + 0.1 * g
         u = p @ (0.9 * m + 0.1 * g) @ q
         w = 0.99 * w - 0.1 * 0.2 * u / np.sqrt(np.mean(u**2))
@@ -78,7 +91,7 @@ def test_gradients_that_vanish_in_some_layers_give_steps_of_the_usual_size():
 def test_a_dead_unit_leaves_no_denormal_number_in_the_state():
     torch.manual_seed(0)
     weight = torch.nn.Parameter(torch.randn(6, 5))
-    optimizer = LHOpt([weight], policy=None, rule="shampoo", momentum=0.7, refresh_steps=10)
+    optimizer = LHOpt([weight], policy=None, momentum=0.7, refresh_steps=10)
     for step in range(330):
         weight.grad = torch.randn(6, 5) * torch.tensor([[1.0]] * 5 + [[1e-16 * (step < 20)]])
         optimizer.step()

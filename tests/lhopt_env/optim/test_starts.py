@@ -50,13 +50,9 @@ def test_a_grid_that_starts_near_zero_does_not_crush_its_decoder():
         def forward(self, points):
             return self.decoder(nn.functional.grid_sample(self.grid, points[None, None], align_corners=True)[0, :, 0].T)
 
-    def left(**settings):
-        torch.manual_seed(0)
-        model = Field()
-        return left_after_training(model, on_points(model), 150, **settings)
-
-    # The run is chaotic, so rounding moves its loss by a tenth. Without the relief it ends 40 times higher.
-    assert left() < left(heuristics={"most_growth": None}) / 10
+    torch.manual_seed(0)
+    model = Field()
+    assert left_after_training(model, on_points(model), 150) < 0.01
 
 
 def test_embeddings_that_start_near_zero_factorise_a_matrix():
@@ -72,28 +68,27 @@ def test_embeddings_that_start_near_zero_factorise_a_matrix():
     assert left_after_training(model, loss, 200) < 0.05
 
 
-def test_the_decay_of_a_large_matrix_follows_its_own_size():
-    model = nn.Sequential(nn.Linear(8, 8, bias=False), nn.Linear(8, 2, bias=False))
-    nn.init.constant_(model[0].weight, 1e-4), nn.init.constant_(model[1].weight, 0.5)
-    groups = [{"params": [layer.weight]} for layer in model]
-    optimizer = LHOpt(groups, 10, policy=None, relative_decay=0.003, heuristics={"most_growth": 6})
-    decays = [group["weight_decay"] for group in optimizer.param_groups]
-    assert decays == pytest.approx([0.003 / 1e-4, 6 * 0.003 / 0.5])
+def test_each_tensor_starts_at_a_rate_for_its_own_size_held_near_what_its_shape_suggests():
+    model = nn.Sequential(nn.Embedding(9, 16), *(nn.Linear(16, 16) for _ in range(3)))
+    for weight, size in zip(model.parameters(), (1, 0.1, 0, 1e-4, 0.2, 5, 1e-3), strict=True):
+        weight.data = size * torch.randn_like(weight).sign()
+    rates = LHOpt(model, 100, policy=None, relative_lr=1).hyperparameters
+    expected = [2 * 0.3, 0.1, 0.3 / 3, 0.25 / 20, 0.2, 2 * 0.25, 0.3 / 20]
+    assert [rates[f"lr-tensor-{row}"] for row in range(7)] == pytest.approx(expected)
 
 
-def test_the_decay_of_a_matrix_falls_as_it_grows():
+def test_the_decay_of_a_matrix_follows_its_own_size():
     model = nn.Sequential(nn.Linear(8, 8, bias=False), nn.Linear(8, 2, bias=False))
-    for layer in model:
-        nn.init.constant_(layer.weight, 0.01)
+    nn.init.constant_(model[0].weight, 1e-4), nn.init.constant_(model[1].weight, 0.01)
     groups = [{"params": [layer.weight]} for layer in model]
-    optimizer = LHOpt(groups, 100, policy=None, lr=1e-8, relative_decay=0.003, heuristics={"most_growth": 6})
+    optimizer = LHOpt(groups, 100, policy=None, lr=1e-9, relative_decay=0.03, statistics_memory=0)
+    assert [group["weight_decay"] for group in optimizer.param_groups] == pytest.approx([30, 0.3], rel=1e-4)
     while len(optimizer.history) < 3:
         model(torch.ones(8)).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
         nn.init.constant_(model[0].weight, 0.5)
-    decays = [group["weight_decay"] for group in optimizer.param_groups]
-    assert decays == pytest.approx([6 * 0.003 / 0.5, 0.003 / 0.01], rel=1e-4)
+    assert [group["weight_decay"] for group in optimizer.param_groups] == pytest.approx([0.006, 0.3], rel=1e-4)
 
 
 def test_a_large_first_layer_does_not_hide_the_size_of_later_steps():
@@ -103,7 +98,7 @@ def test_a_large_first_layer_does_not_hide_the_size_of_later_steps():
         model[0].weight.data = first * torch.randn(16, 2).sign()
         model[1].weight.data = 0.01 * torch.randn(16, 16).sign()
         settings = {"rule": "shampoo", "stand_ins": True, "observers": ["log-update-size"], "lr": 1e-6}
-        optimizer = LHOpt(model, 400, policy=None, **settings)
+        optimizer = LHOpt(model, 400, policy=lambda seen: {}, **settings)
         while not optimizer.history:
             model(torch.randn(8, 2)).square().mean().backward()
             optimizer.step()

@@ -40,7 +40,7 @@ def described(policy, **changes):
         (lambda policy: described(policy)[:-4] + b"\0\0\0\1", "do not match their checksum"),
         (lambda policy: pickle.dumps(policy.weights), "not a policy file"),
         (lambda policy: safetensors.numpy.save(policy.weights), "holds no lhopt policy"),
-        (lambda policy: described(policy, format=3), "format is version 3"),
+        (lambda policy: described(policy, format=9), "format is version 9"),
         (lambda policy: described(policy, settings={"actions": ["lr"]}), "its observations and actions need"),
         (lambda policy: described(policy, settings={"rule": "lion"}), "Unknown rule 'lion'"),
         (lambda policy: described(policy, observation_names=["loss"]), "observation_names do not match"),
@@ -68,7 +68,9 @@ def test_a_recurrent_policy_computes_what_torch_does(cell):
     weights = {f"{cell.__name__.lower()}.{name}": tensor for name, tensor in memory.state_dict().items()}
     weights |= {f"0.{name}": tensor for name, tensor in head.state_dict().items()}
     weights = {name: tensor.numpy() for name, tensor in weights.items()} | {"centre": [0, 0], "spread": [1, 1]}
-    settings = PolicySettings(observers=["progress", "log-steps"], actions=["lr"])
+    settings = PolicySettings(
+        observers=["progress", "log-steps"], actions=["lr"], tensor_observers=(), tensor_actions=()
+    )
     policy = Policy(settings, weights, output="squashed")
     expected = np.log(4) * head(torch.cat([seen, memory(seen)[0]], 1)).tanh().detach().numpy()
     first, second = policy.fork(), policy.fork()

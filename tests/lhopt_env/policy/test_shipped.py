@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from lhopt_env import LHOpt, Policy
-from lhopt_env.policy.network import SHIPPED, shipped_names
+from lhopt_env.policy.network import SHIPPED, SHIPPED_RULES
 
 RECORD = Path(__file__).with_name("shipped.json")
 
@@ -35,9 +35,9 @@ def trace(name):
 @pytest.mark.parametrize("name", ["adamw", "muon", "shampoo"])
 def test_a_shipped_policy_is_not_stale(name):
     assert Policy.load(name).rule == name
-    assert (SHIPPED / f"{name}.safetensors").stat().st_size < 1_000_000
+    assert SHIPPED.stat().st_size < 1_000_000
     assert trace(name) == pytest.approx(json.loads(RECORD.read_text())[name], abs=1e-3)
 
 
 if __name__ == "__main__":
-    RECORD.write_text(json.dumps({name: trace(name) for name in shipped_names()}, indent=1) + "\n")
+    RECORD.write_text(json.dumps({name: trace(name) for name in SHIPPED_RULES}, indent=1) + "\n")
