@@ -138,10 +138,10 @@ class Learner(PPO):
 
         A late move changes little of the result, so in full it would add mostly noise.
         """
-        observations, means, moves = (_joined([episodes[field] for episodes in batch]) for field in range(3))
+        observations, means, moves = map(_joined, zip(*(episodes[:3] for episodes in batch), strict=True))
         lengths, policy = np.concatenate([episodes.lengths for episodes in batch]), self.policy
-        shapes = (spaces.Box(-np.inf, np.inf, (width,)) for width in (observations.shape[1] + 1, moves.shape[1]))
-        self.rollout_buffer = buffer = PairBuffer(len(moves), *shapes, "cpu")  # type: ignore[misc]
+        seen, made = (spaces.Box(-np.inf, np.inf, (width,)) for width in (observations.shape[1] + 1, moves.shape[1]))
+        self.rollout_buffer = buffer = PairBuffer(len(moves), seen, made, "cpu")
         buffer.rng = np.random.default_rng([self._recipe.seed, number, 2])
         buffer.observations[:, 0, :-1], buffer.actions[:, 0] = observations, moves
         buffer.observations[np.cumsum(lengths) - lengths, 0, -1] = 1

@@ -17,7 +17,7 @@ def _outputs(layout: Layout) -> dict[str, int]:
 
 def neutral_policy(recipe: Recipe) -> Policy:
     """The weights of its outputs are zero, so it makes no move, however its observations are standardised."""
-    layout, rng, weights = Layout(recipe), np.random.default_rng(recipe.seed), {}
+    layout, rng, weights = Layout(recipe), np.random.default_rng(recipe.seed), dict[str, np.ndarray]()
     inputs = len(layout.observers) + len(layout.tensor_observers)
     for prefix, outputs in _outputs(layout).items():
         weights |= {f"{prefix}centre": np.zeros(inputs), f"{prefix}spread": np.ones(inputs)}

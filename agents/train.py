@@ -69,8 +69,8 @@ class Training:
         if state:
             try:
                 saved = state["learner"]
-                start = as_policy(self.recipe, saved["weights"], Design(**saved["design"]))
-                self.learner = Learner(self.recipe, start, logger)
+                latest = as_policy(self.recipe, saved["weights"], Design(**saved["design"]))
+                self.learner = Learner(self.recipe, latest, logger)
                 self.learner.load_state_dict(saved)
             except (AttributeError, KeyError, RuntimeError, TypeError, ValueError):
                 raise checkpoint.damaged(settings.out) from None
@@ -197,7 +197,7 @@ def train(**flags: Any) -> Tally:
 def carry_out(plan: Plan) -> Tally:
     settings, state, references = plan
     # Fails on an unknown task before anything is written. A cluster's head need not have the device.
-    without_rows = {"tensor_observers": (), "tensor_actions": ()}
+    without_rows: dict[str, Any] = {"tensor_observers": (), "tensor_actions": ()}
     LHOptEnv(**settings.env_keywords("cpu" if settings.ray else settings.device) | without_rows)
     out: Path = settings.out
     check_writable(out, "--out")

@@ -112,7 +112,7 @@ def losses(task: TaskResult) -> str:
 def decisions(task: TaskResult, method: str) -> str:
     """One panel per hyperparameter, with a line per seed. One that each tensor has shows the first seed's tensors."""
     histories = [run.outcome.decisions for run in task.methods[method].runs if run.outcome.decisions]
-    panels = defaultdict(list)
+    panels = defaultdict[str, list[Any]](list)
     for name in histories[0][0]["hyperparameters"]:
         title = TENSOR_SCOPE.sub("each tensor", name).replace("-each", " of each")
         panels[title] += [(name, history) for history in (histories if title == name else histories[:1])]

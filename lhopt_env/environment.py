@@ -104,7 +104,7 @@ class LHOptEnv(gym.Env[np.ndarray, np.ndarray]):
         info = run.infos()[0]
         if self.render_mode:
             self._history.append(info | {"hyperparameters": dict(info["hyperparameters"])})
-        return run.optimizer.observe()[0], info
+        return run.observe()[0], info
 
     def render(self) -> np.ndarray | None:
         """The loss and the hyperparameters so far, as `[height, width, 3]` bytes."""

@@ -58,7 +58,7 @@ class Cohort:
         self._in_first_episode[:] = True
 
     def report(self) -> Report:
-        observations = np.concatenate([run.optimizer.observe() for run in self._runs])
+        observations = np.concatenate([run.observe() for run in self._runs])
         return observations, [info for run in self._runs for info in run.infos()]
 
     @property

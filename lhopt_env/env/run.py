@@ -70,6 +70,11 @@ class Run:
             self._backend.restart(member, seed)
         self._begin(np.isin(np.arange(self.members), list(seeds)))
 
+    @with_gradients
+    def observe(self) -> np.ndarray:
+        """`[members, entries]`. After a snapshot is restored, this stacks the optimiser's state anew."""
+        return self.optimizer.observe()
+
     def copy_member(self, source: int, target: int) -> None:
         for part in (self._backend, self.optimizer, self._state):
             part.copy_member(source, target)

@@ -15,7 +15,11 @@ _V1_FAMILIES = (
     *(*_V0_FAMILIES, "images", "residual", "code", "repetition", "adaptation"),
     *("field", "factors", "bag", "linear", "unscaled", "few-labels", "augmented", "short", "rescaled"),
 )
-V0 = CARD | {"task": tuple(f"family-{name}" for name in _V0_FAMILIES), "action_type": "discrete", "quick_start": False}
+V0: dict[str, Any] = CARD | {
+    "task": tuple(f"family-{name}" for name in _V0_FAMILIES),
+    "action_type": "discrete",
+    "quick_start": False,
+}
 V1 = V0 | {
     "task": tuple(f"family-{name}" for name in _V1_FAMILIES),
     "rule": "shampoo",

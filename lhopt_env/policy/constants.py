@@ -28,8 +28,6 @@ class HeuristicSettings(Settings):
     head_starts: Pair = (0.25, 32)
     """A new head has nothing to forget, but can still drown what lies below it."""
     vector_starts: Pair = (1, 1)
-    new_headroom: PositiveFloat = 4
-    """How far above its start a new matrix's rate may go."""
     new_rate: PositiveFloat = 0.25
     """In units of its own RMS, a new matrix starts no higher than this, which is as high as a run from scratch goes."""
     boost_band: tuple[float, float] = (-0.03, 0.018)

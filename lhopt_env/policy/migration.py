@@ -7,7 +7,15 @@ from lhopt_env.policy.card import CARD
 
 # Those of the heuristics that have gone.
 _GONE = ("balance_embeddings", "damp_dominant", "most_decay")
-_GONE_CONSTANTS = ("dominance", "most_damping", "embedding_range", "long_run", "long_run_power", "most_growth")
+_GONE_CONSTANTS = (
+    "dominance",
+    "most_damping",
+    "embedding_range",
+    "long_run",
+    "long_run_power",
+    "most_growth",
+    "new_headroom",
+)
 _OLD_CONSTANTS = {"every_step": 0.9, "enough_passes": 12, "longest_pass": 1}
 
 

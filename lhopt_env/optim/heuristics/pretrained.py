@@ -105,8 +105,8 @@ class Pretrained(Heuristic):
         multiple = np.where(protected, np.where(new, np.minimum(if_new, most), if_trained), 1)
         start.lr = np.minimum(start.lr, np.where(self.found, ceiling, np.inf))
         start.factors = np.where(protected & ~start.given, multiple, start.factors)
-        ceilings = ceiling[:, None] * multiple * np.where(new, constants.new_headroom, 1)
-        np.copyto(state.ceilings, ceilings, where=start.where)
+        # New matrices too: a head that an agent drives faster hides from the boost that the body is too slow.
+        np.copyto(state.ceilings, ceiling[:, None] * multiple, where=start.where)
         np.copyto(state.trained, protected & ~new, where=start.where)
 
     def adjust(self, adjustment: Adjustment) -> None:
