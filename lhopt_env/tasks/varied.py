@@ -16,13 +16,14 @@ from lhopt_env.tasks.examples import Examples
 from lhopt_env.tasks.task import Task
 
 # Ranges of the length, with their shares. A long run teaches no more than a short one, and costs far more.
-LENGTHS = {(20, 100): 0.24, (100, 600): 0.64, (600, 2500): 0.108, (2500, 30_000): 0.012}
+LENGTHS = {(20, 100): 0.24, (100, 600): 0.6, (600, 2500): 0.13, (2500, 30_000): 0.03}
 # A family's share is 1, unless it stands here. Those with more hold several kinds of the commonest jobs, or are the
 # few that haste ruins for good. Those with none only change a length or a start, as this one does for all.
 SHARES = {"short": 0, "rescaled": 0} | {
     **{"code": 4, "transformer": 3, "repetition": 3, "classification": 3, "images": 3, "residual": 2},
     **{"field": 2, "few-labels": 2, "unscaled": 2, "deep": 2, "branches": 2, "convolution": 2, "autoencoder": 2},
     **{"exploration": 4, "bandit": 2, "stream": 2, "scarce": 8},
+    **{"surrogate": 10, "separable": 6, "interpolation": 3},
 }
 # One long run of these would take as long as hundreds of other episodes, so they are not drawn for one.
 COSTLY = (
@@ -31,7 +32,7 @@ COSTLY = (
 )
 LONGEST_COSTLY = 1200
 # People's long runs mostly have data to match, and those of the other families go over theirs many times.
-LONG_SHARES = SHARES | dict.fromkeys(COSTLY, 0) | {"stream": 30}
+LONG_SHARES = SHARES | dict.fromkeys(COSTLY, 0) | {"stream": 20, "surrogate": 30, "separable": 15}
 # What may happen to a tensor's start, with its share: the range of the factor on it, and that of its unit.
 CHANGES = {
     ((1, 1), (1, 1)): 0.74,

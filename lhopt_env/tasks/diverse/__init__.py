@@ -4,7 +4,7 @@ Each starts as its field does and has no starting rate. A number that varies bet
 buffer, so that the draws share a compiled graph.
 """
 
-from lhopt_env.tasks.diverse import gradients, networks, parameters
+from lhopt_env.tasks.diverse import gradients, networks, noiseless, parameters
 from lhopt_env.tasks.drawing import by_name
 
-DIVERSE_FAMILIES = by_name(*parameters.KINDS, *networks.KINDS, *gradients.KINDS)
+DIVERSE_FAMILIES = by_name(*parameters.KINDS, *networks.KINDS, *gradients.KINDS, *noiseless.KINDS)
