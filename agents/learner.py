@@ -11,6 +11,7 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.type_aliases import RolloutBufferSamples
 from stable_baselines3.common.utils import FloatSchedule
+from torch.nn import functional as F
 
 from lhopt_env.agents.episodes import MEASURING, Episodes
 from lhopt_env.agents.exploring import ExploringActor, Weights, as_tensors
@@ -115,20 +116,26 @@ class Learner(PPO):
         return {"": pooled, TENSOR: tensors[present[..., 0] > 0] if present.any() else pooled}
 
     def calibrate(self, batch: Sequence[Episodes]) -> None:
-        """Fixes how a neutral policy's observations are standardised. That is stored with it, and never changes."""
+        """Fixes how a neutral policy's observations are standardised. That is stored with it, and never changes.
+
+        An entry that did not vary gets no say. PPO could not correct its random weights, which would wreck other jobs.
+        """
         seen = self._inputs(_joined([episodes.observations for episodes in batch]))[TENSOR]
         found = {"centre": seen.mean(0), "spread": np.maximum(seen.std(0), SMALLEST_SPREAD)}
+        varied = torch.tensor(seen.std(0) / found["spread"])
         for weights in (self.policy.weights, self._kept["average"]):
-            for name in weights:
+            for name, weight in weights.items():
                 if (kind := name.removeprefix(TENSOR)) in found:
                     weights[name] = torch.tensor(found[kind])
+                elif kind in ("0.weight", "gru.weight_ih_l0"):
+                    weights[name] = weight * F.pad(varied, (0, weight.shape[1] - len(varied)), value=1)
 
     def _follow_inputs(self, observations: np.ndarray, number: int) -> None:
         weights, moments, reach = self.policy.weights, self._kept["moments"], self.policy.design.reach or np.inf
         for prefix, seen in self._inputs(observations).items():
             if f"{prefix}centre" in weights:
                 x = (torch.from_numpy(seen) - weights[f"{prefix}centre"]) / weights[f"{prefix}spread"]
-                x = torch.nn.functional.pad(x.clamp(-reach, reach), (0, 1), value=1)
+                x = F.pad(x.clamp(-reach, reach), (0, 1), value=1)
                 moment = x.T @ x / len(x)
                 moments[prefix] = moments.get(prefix, moment).lerp(moment, max(MOMENT_MIX, 1 / (number + 5)))
         self.policy.whiten(moments)

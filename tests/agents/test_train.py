@@ -169,6 +169,20 @@ def test_a_policy_that_wrecks_every_run_learns_from_the_member_with_no_moves(min
     assert np.linalg.norm(after) < 0.9 * np.linalg.norm(before)
 
 
+def test_a_reading_that_did_not_vary_in_training_does_not_change_the_moves(mine):
+    recipe = Recipe(task=["mine.py:bowl"], decisions=3, cohort_size=8, open_share=0)
+    learner = Learner(recipe, policy := neutral_policy(recipe), Logger(None, []))
+    played = Player(recipe, "cpu").play(policy, 0)
+    learner.calibrate([played])
+    learner.update([played], 1, 0)
+    trained, seen = learner.export("latest"), played.observations
+    fixed = np.flatnonzero(seen.std(0)[: len(trained.layout.observers)] == 0)
+    elsewhere = seen.copy()
+    elsewhere[:, fixed] += 3
+    assert len(fixed) and trained.act(seen).any()
+    np.testing.assert_allclose(trained.act(elsewhere)[:, -1], trained.act(seen)[:, -1], atol=1e-3)
+
+
 def test_one_wrecked_run_does_not_flatten_the_ranking():
     scores = standardise(np.array([1.0, 1.1, 1.2, 1.3, -4.6]))
     assert scores[-1] == WORST
