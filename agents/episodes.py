@@ -104,7 +104,7 @@ class Player:
         while living.any():
             means = policy.act(observations)
             moves = means + np.pad(next(noises) * deviation, ((MEASURING, 0), (0, 0)))
-            moves *= self._layout.worth_moving(observations) if policy.design.gated else 1
+            moves *= self._layout.worth_moving(observations, policy.design.gated) > 0
             moves[0] = 0
             ahead = np.array(
                 [1 - (each["steps"] + drawn["update_cost"] * each["updates"]) / task.steps for each in infos]

@@ -28,7 +28,7 @@ def neutral_policy(recipe: Recipe) -> Policy:
         if recipe.layers:
             # Most of what there is to learn is linear, and is learned sooner this way.
             weights[f"{prefix}direct.weight"] = np.zeros((outputs, inputs))
-    return Policy(recipe.policy_settings(), weights, activation="silu", output="squashed", gated=True)
+    return Policy(recipe.policy_settings(), weights, activation="silu", output="squashed", gated="softly")
 
 
 def with_memory(policy: Policy, recipe: Recipe) -> Policy:

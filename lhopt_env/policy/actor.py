@@ -65,7 +65,7 @@ class Actor:
         rows, kind = self._layout.rows(observation.shape[-1]), self._design.output
         if not self._design.discrete:
             within = xp.tanh(outputs) if kind == "squashed" else outputs.clip(-1, 1)
-            within = within * self._layout.worth_moving(observation) if self._design.gated else within
+            within = within * self._layout.worth_moving(observation, self._design.gated)
             return within * _like(self._layout.largest(rows), outputs), memory
         pairs = zip(self.softmax(outputs, rows), self._layout.log_factors(rows), strict=True)
         return xp.stack([p @ _like(f, p) if kind == "mean" else f[p.argmax(-1)] for p, f in pairs], -1), memory

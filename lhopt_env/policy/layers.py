@@ -51,8 +51,9 @@ class Design(Settings):
     output: Literal["mean", "likeliest", "clipped", "squashed"] = "mean"
     """The outputs are logits of discrete moves, whose mean or likeliest is taken. Or there is one for each action,
     which is brought within [-1, 1] by clipping or by tanh, and 1 is the largest move."""
-    gated: bool = False
-    """Whether the accumulation moves only where updates cost something, and the decay only where data repeats."""
+    gated: bool | Literal["softly"] = False
+    """Whether the accumulation moves only where updates cost something, and the decay only where data repeats. With
+    "softly" those moves are also small where updates cost little, or there are few weights for each example."""
     reach: float | None = Field(default=REACH, gt=0)
 
     @property

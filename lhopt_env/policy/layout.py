@@ -8,8 +8,13 @@ from lhopt_env.policy.layers import library_of
 from lhopt_env.policy.own import name_of
 from lhopt_env.policy.settings import PolicySettings, observation_layout
 
-# An action that has nothing to gain while this tracker reads zero. PPO would learn only noise from it there.
-GATES = {"gradient-accumulation": "log-update-cost", "weight-decay": "log-planned-passes"}
+# An action that has little to gain while this tracker reads little. PPO would learn only noise from it there.
+# The keys are the values of `Design.gated`.
+GATES: dict[bool | str, dict[str, str]] = {
+    False: {},
+    True: {"gradient-accumulation": "log-update-cost", "weight-decay": "log-planned-passes"},
+    "softly": {"gradient-accumulation": "log-update-cost", "weight-decay": "log-weights-per-example"},
+}
 
 
 class Layout:
@@ -60,13 +65,14 @@ class Layout:
         """`[actions]`: the move that a continuous action of 1 stands for."""
         return np.array([factors[-1] for factors in self.log_factors(rows)])
 
-    def worth_moving(self, observation: Any) -> Any:
-        """`[..., actions]`: 1, or 0 where an action's gate reads zero."""
+    def worth_moving(self, observation: Any, gated: bool | str) -> Any:
+        """`[..., actions]`: the share of each move that its gate lets through."""
         xp, names = library_of(observation), self.action_names(self.rows(observation.shape[-1]))
         mask = xp.ones((*observation.shape[:-1], len(names)), dtype=observation.dtype)
-        for action, gate in GATES.items():
+        for action, gate in GATES[gated].items():
             if action in names and gate in self.observers:
-                mask[..., names.index(action)] = observation[..., self.observers.index(gate)] > 0
+                reading = observation[..., self.observers.index(gate)]
+                mask[..., names.index(action)] = reading.clip(0, 1) if gated == "softly" else reading > 0
         return mask
 
     def split(self, observation: Any) -> tuple[Any, Any, Any]:

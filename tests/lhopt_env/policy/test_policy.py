@@ -28,6 +28,24 @@ def test_the_move_is_the_mean_log_factor(make_policy):
         policy.act(np.zeros(3))
 
 
+@pytest.mark.parametrize(
+    ("gated", "reading", "share"),
+    [(False, 0, 1), (True, 0, 0), (True, 0.25, 1), ("softly", 0, 0), ("softly", 0.25, 0.25), ("softly", 3, 1)],
+)
+def test_a_stored_gate_lets_through_its_share_of_a_move(tmp_path, gated, reading, share):
+    settings = PolicySettings(
+        actions=["lr", "weight-decay"],
+        observers=["log-planned-passes", "log-weights-per-example"],
+        tensor_actions=[],
+        tensor_observers=[],
+    )
+    weights = {"centre": np.zeros(2), "spread": np.ones(2), "0.weight": np.zeros((2, 2)), "0.bias": np.full(2, 0.5)}
+    Policy(settings, weights, output="clipped", gated=gated).save(tmp_path / "p.safetensors")
+    moves = Policy.load(tmp_path / "p.safetensors").act(np.full(2, reading))
+    assert moves == pytest.approx(Policy(settings, weights, output="clipped").act(np.zeros(2)) * [1, share])
+    assert moves[0] == pytest.approx(np.log(4) / 2)
+
+
 def described(policy, **changes):
     return safetensors.numpy.save(policy.weights, {"lhopt": json.dumps(policy._description() | changes)})
 
