@@ -33,7 +33,7 @@ SMALLEST_SPREAD = 0.05
 # reaches further: a wrecked run must cost more than a lucky one earns, so that the policy keeps away from the edge.
 BEST_LEAD, WORST_LEAD = 2, 8
 # A usual median lead, in log loss. A cohort counts by this power of its own: more where more is at stake.
-USUAL_LEAD, STAKE_POWER, STAKES = 0.02, 0.2, (1 / 30, 30)
+USUAL_LEAD, STAKE_POWER, STAKES = 0.02, 0.45, (1 / 30, 30)
 # The most advantage that the member with no moves gets for beating the policy, and the lead at which that levels off.
 MOST_HARM, GRAVE_HARM = 3, 0.3
 

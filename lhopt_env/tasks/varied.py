@@ -22,7 +22,7 @@ LENGTHS = {(20, 100): 0.24, (100, 600): 0.6, (600, 2500): 0.13, (2500, 30_000): 
 SHARES = {"short": 0, "rescaled": 0} | {
     **{"code": 4, "transformer": 3, "repetition": 3, "classification": 3, "images": 3, "residual": 2},
     **{"field": 2, "few-labels": 2, "unscaled": 2, "deep": 2, "branches": 2, "convolution": 2, "autoencoder": 2},
-    **{"exploration": 4, "bandit": 2, "stream": 2, "scarce": 8},
+    **{"exploration": 5, "bandit": 2, "stream": 2, "scarce": 12},
     **{"surrogate": 10, "separable": 6, "interpolation": 3},
 }
 # One long run of these would take as long as hundreds of other episodes, so they are not drawn for one.
@@ -31,6 +31,8 @@ COSTLY = (
     *("convolution", "autoencoder", "field", "factors"),
 )
 LONGEST_COSTLY = 1200
+# A family's data is never cut to fewer examples. Most could not be learned from them, and would reward standing still.
+FEWEST = 384
 # People's long runs mostly have data to match, and those of the other families go over theirs many times.
 LONG_SHARES = SHARES | dict.fromkeys(COSTLY, 0) | {"stream": 20, "surrogate": 30, "separable": 15}
 # What may happen to a tensor's start, with its share: the range of the factor on it, and that of its unit.
@@ -101,7 +103,7 @@ def varied(families: Mapping[str, Draw]) -> Draw:
         train = task.train
         assert isinstance(train, Examples)
         if rng.random() < 0.15:
-            examples = max(train.batch_size, round(steps * train.batch_size / log_uniform(rng, 3, 200)))
+            examples = max(FEWEST, train.batch_size, round(steps * train.batch_size / log_uniform(rng, 3, 200)))
             train = replace(train, tensors=tuple(tensor[:examples] for tensor in train.tensors))
         lr = log_uniform(rng, 1e-5, 0.2) if rng.random() < 0.12 else None
         model = _Reparameterised(task.model, int(rng.integers(2**31)))

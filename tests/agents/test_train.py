@@ -156,7 +156,7 @@ def test_advantages_order_the_explorers_whatever_the_unit_and_one_wrecked_run():
     assert leads[2:].argsort().tolist() == returns[2:].argsort().tolist()
     assert leads.sum() == pytest.approx(0, abs=1e-9)
     assert leads[3] - leads[2] > (leads[6] - leads[7]) / 12
-    assert advantages(returns / 10 + 5) == pytest.approx(leads * 0.1**0.2, rel=1e-3)
+    assert advantages(returns / 10 + 5) == pytest.approx(leads * 0.1**0.45, rel=1e-3)
 
 
 def test_a_policy_that_wrecks_every_run_learns_from_the_member_with_no_moves(mine):

@@ -155,14 +155,14 @@ def bandit(rng: np.random.Generator) -> Task:
 class _GaussianPolicy(nn.Module):
     """The loss has the value of the mean cost, and the gradient of the score-function estimate."""
 
-    def __init__(self) -> None:
+    def __init__(self, widths: tuple[int, ...]) -> None:
         super().__init__()
-        self.mean, self.log_deviation = mlp((16, 24, CLASSES), nn.Tanh), nn.Parameter(torch.zeros(CLASSES))
+        self.mean, self.log_deviation = mlp(widths, nn.Tanh), nn.Parameter(torch.zeros(widths[-1]))
 
     def forward(self, contexts: Tensor, wanted: Tensor, draws: Tensor) -> Tensor:
         means, deviation = self.mean(contexts), self.log_deviation.clamp(min=-12).exp()
         actions = (means + deviation * draws).detach()
-        costs = (actions - wanted).abs().mean(1)
+        costs = (actions.clamp(-2, 2) - wanted).abs().mean(1)
         excess = costs - costs.mean()
         log_chances = (-((actions - means) / deviation).square() / 2 - deviation.log()).sum(1)
         surrogate = (excess / (excess.square().mean() + 1e-12).sqrt() * log_chances).mean()
@@ -171,9 +171,13 @@ class _GaussianPolicy(nn.Module):
 
 def exploration(rng: np.random.Generator) -> Task:
     """REINFORCE with a learned amount of exploration. The loss always wants less, and learning stops without it."""
-    contexts, wanted, _ = table(rng, 16)
-    data = (contexts, wanted * log_uniform(rng, 0.1, 1), normal(rng, ROWS, CLASSES))
-    return in_batches("exploration", Blueprint(_GaussianPolicy, ()), own_loss, data, 64)
+    widths = pick(rng, ((16, 24, CLASSES), (3, 24, 24, 1), (6, 24, 24, 2)))
+    contexts, wanted, _ = table(rng, widths[0])
+    if widths[-1] < CLASSES:
+        # So easy that the exploration dies out. The gradient then grows as it turns into noise.
+        wanted = (contexts @ normal(rng, widths[0], widths[-1])).tanh()
+    data = (contexts, wanted * log_uniform(rng, 0.3, 1.5), normal(rng, ROWS, widths[-1]))
+    return in_batches("exploration", Blueprint(_GaussianPolicy, (widths,)), own_loss, data, 64)
 
 
 def online(rng: np.random.Generator) -> Task:
@@ -198,10 +202,12 @@ def stream(rng: np.random.Generator) -> Task:
 def scarce(rng: np.random.Generator) -> Task:
     """A few dozen to a thousand examples. Clean ones can be learned by heart at no cost, and noisy ones cannot."""
     rows, batch_size = VALIDATION + round(log_uniform(rng, 64, 1000)), 32
-    if rng.random() < 0.3:
-        inputs, targets, _ = table(rng, 16)
-        data = (inputs[:rows], targets[:rows, :2] + noise(rng, targets[:rows, :2], 0.05, 1.5))
-        return in_batches("scarce", Blueprint(mlp, ((16, 48, 2),)), regression_loss, data, batch_size)
+    if rng.random() < 0.55:
+        widths = pick(rng, ((16, 48, 2), (6, 96, 1), (10, 32, 32, 1)))
+        inputs, targets, _ = table(rng, widths[0])
+        targets = targets[:rows, : widths[-1]]
+        data = (inputs[:rows], (targets + noise(rng, targets, 0.15, 1.2)) * log_uniform(rng, 0.5, 3))
+        return in_batches("scarce", Blueprint(mlp, (widths,)), regression_loss, data, batch_size)
     # Each class is a few clusters, so that no linear model will do.
     clusters = integers(rng, 3 * CLASSES, rows)
     inputs = normal(rng, 3 * CLASSES, 8)[clusters] + normal(rng, rows, 8) * log_uniform(rng, 0.3, 1.2)

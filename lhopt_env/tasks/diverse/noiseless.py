@@ -45,7 +45,7 @@ def _smooth(rng: np.random.Generator, points: Tensor, outputs: int) -> Tensor:
 def _some_points(rng: np.random.Generator, dimensions: int) -> Tensor:
     """Often so few that a run goes over them many times, though that need not overfit. Otherwise all."""
     points = _points(dimensions)
-    return points[: VALIDATION + round(log_uniform(rng, 250, ROWS))] if rng.random() < 0.6 else points
+    return points[: VALIDATION + round(log_uniform(rng, 1000, ROWS))] if rng.random() < 0.6 else points
 
 
 def _as_inputs(rng: np.random.Generator, points: Tensor) -> Tensor:

@@ -35,6 +35,7 @@ def test_lengths_starts_and_units_cover_their_ranges():
     assert starts.min() == 0 < starts[starts > 0].min() < 2e-4 < 50 < starts.max()
     assert np.isclose(starts, 1).mean() > 0.8
     assert 0.1 < np.mean([task.train.size < 50_000 for task in tasks]) < 0.2
+    assert min(task.train.size for task in tasks) == 384
 
 
 def test_a_unit_changes_what_is_stored_and_not_what_is_computed():
