@@ -22,7 +22,7 @@ LENGTHS = {(20, 100): 0.24, (100, 600): 0.6, (600, 2500): 0.13, (2500, 30_000): 
 SHARES = {"short": 0, "rescaled": 0} | {
     **{"code": 4, "transformer": 3, "repetition": 3, "classification": 3, "images": 3, "residual": 2},
     **{"field": 2, "few-labels": 2, "unscaled": 2, "deep": 2, "branches": 2, "convolution": 2, "autoencoder": 2},
-    **{"exploration": 5, "bandit": 2, "stream": 2, "scarce": 12},
+    **{"exploration": 5, "bandit": 2, "stream": 2, "scarce": 18},
     **{"surrogate": 10, "separable": 6, "interpolation": 3},
 }
 # One long run of these would take as long as hundreds of other episodes, so they are not drawn for one.
@@ -34,7 +34,7 @@ LONGEST_COSTLY = 1200
 # A family's data is never cut to fewer examples. Most could not be learned from them, and would reward standing still.
 FEWEST = 384
 # People's long runs mostly have data to match, and those of the other families go over theirs many times.
-LONG_SHARES = SHARES | dict.fromkeys(COSTLY, 0) | {"stream": 20, "surrogate": 30, "separable": 15}
+LONG_SHARES = SHARES | dict.fromkeys(COSTLY, 0) | {"stream": 20, "surrogate": 30, "separable": 15, "scarce": 35}
 # What may happen to a tensor's start, with its share: the range of the factor on it, and that of its unit.
 CHANGES = {
     ((1, 1), (1, 1)): 0.74,

@@ -159,10 +159,10 @@ class _GaussianPolicy(nn.Module):
         super().__init__()
         self.mean, self.log_deviation = mlp(widths, nn.Tanh), nn.Parameter(torch.zeros(widths[-1]))
 
-    def forward(self, contexts: Tensor, wanted: Tensor, draws: Tensor) -> Tensor:
+    def forward(self, contexts: Tensor, wanted: Tensor, draws: Tensor, luck: Tensor) -> Tensor:
         means, deviation = self.mean(contexts), self.log_deviation.clamp(min=-12).exp()
         actions = (means + deviation * draws).detach()
-        costs = (actions.clamp(-2, 2) - wanted).abs().mean(1)
+        costs = (actions.clamp(-2, 2) - wanted).abs().mean(1) + luck
         excess = costs - costs.mean()
         log_chances = (-((actions - means) / deviation).square() / 2 - deviation.log()).sum(1)
         surrogate = (excess / (excess.square().mean() + 1e-12).sqrt() * log_chances).mean()
@@ -174,9 +174,10 @@ def exploration(rng: np.random.Generator) -> Task:
     widths = pick(rng, ((16, 24, CLASSES), (3, 24, 24, 1), (6, 24, 24, 2)))
     contexts, wanted, _ = table(rng, widths[0])
     if widths[-1] < CLASSES:
-        # So easy that the exploration dies out. The gradient then grows as it turns into noise.
         wanted = (contexts @ normal(rng, widths[0], widths[-1])).tanh()
-    data = (contexts, wanted * log_uniform(rng, 0.3, 1.5), normal(rng, ROWS, widths[-1]))
+    # A part of the cost that no action changes. As the exploration dies out, it turns the gradient into noise.
+    luck = uniform(rng, ROWS).square() * log_uniform(rng, 0.1, 1)
+    data = (contexts, wanted * log_uniform(rng, 0.3, 1.5), normal(rng, ROWS, widths[-1]), luck)
     return in_batches("exploration", Blueprint(_GaussianPolicy, (widths,)), own_loss, data, 64)
 
 
@@ -200,17 +201,20 @@ def stream(rng: np.random.Generator) -> Task:
 
 
 def scarce(rng: np.random.Generator) -> Task:
-    """A few dozen to a thousand examples. Clean ones can be learned by heart at no cost, and noisy ones cannot."""
-    rows, batch_size = VALIDATION + round(log_uniform(rng, 64, 1000)), 32
-    if rng.random() < 0.55:
+    """A few dozen to 2,000 examples. Clean ones can be learned by heart at no cost, and noisy ones cannot."""
+    rows, batch_size = VALIDATION + round(log_uniform(rng, 64, 2000)), 32
+    if rng.random() < 0.4:
         widths = pick(rng, ((16, 48, 2), (6, 96, 1), (10, 32, 32, 1)))
         inputs, targets, _ = table(rng, widths[0])
         targets = targets[:rows, : widths[-1]]
-        data = (inputs[:rows], (targets + noise(rng, targets, 0.15, 1.2)) * log_uniform(rng, 0.5, 3))
+        errors = noise(rng, targets, 0.15, 1.2)
+        # On noisy held-out targets, overfitting would seem to cost little.
+        errors[:VALIDATION] = 0
+        data = (inputs[:rows], (targets + errors) * log_uniform(rng, 0.5, 3))
         return in_batches("scarce", Blueprint(mlp, (widths,)), regression_loss, data, batch_size)
     # Each class is a few clusters, so that no linear model will do.
     clusters = integers(rng, 3 * CLASSES, rows)
-    inputs = normal(rng, 3 * CLASSES, 8)[clusters] + normal(rng, rows, 8) * log_uniform(rng, 0.3, 1.2)
+    inputs = normal(rng, 3 * CLASSES, 8)[clusters] + normal(rng, rows, 8) * log_uniform(rng, 0.3, 1.3)
     inputs = pick(rng, (torch.sigmoid, torch.tanh, torch.relu))(inputs @ normal(rng, 8, 32) / 4)
     inputs = inputs + noise(rng, inputs, 0.01, 0.2)
     model = Blueprint(mlp, (pick(rng, ((32, 48, CLASSES), (32, 32, 32, CLASSES))),))
