@@ -1,4 +1,4 @@
-"""Reads `LHOpt`'s states of formats 1 to 3 as ones of today's."""
+"""Reads `LHOpt`'s states of formats 1 to 4 as ones of today's."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -162,6 +162,12 @@ def from_format_3(run: dict[str, Any]) -> dict[str, Any]:
         "tensor_actions": []
     }
     return run | {"core": core | states, "settings": as_they_were | without_old_heuristics(settings)}
+
+
+def from_format_4(run: dict[str, Any]) -> dict[str, Any]:
+    """That format did not hold how large each tensor had been."""
+    hyper = run["core"]["hyperparameters"]
+    return run | {"core": run["core"] | {"hyperparameters": hyper | {"largest_rms": hyper["rms"]}}}
 
 
 def hand_over(run: dict[str, Any], own: OptimSettings, params: Sequence[Param]) -> dict[str, Any]:

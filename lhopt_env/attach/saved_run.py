@@ -17,6 +17,7 @@ from lhopt_env.attach.migration import (
     from_format_1,
     from_format_2,
     from_format_3,
+    from_format_4,
     hand_over,
     rule_state_of_format_2,
 )
@@ -31,7 +32,7 @@ from lhopt_env.optim.settings import OptimSettings
 from lhopt_env.optim.torch_updater import TorchUpdater
 from lhopt_env.policy.settings import RULE_NAMES
 
-FORMAT = 4
+FORMAT = 5
 # A state must agree with the optimiser on these.
 _FIXED = ("rule", "actions", "tensor_actions")
 # These stay the optimiser's own: they belong to its agent, or to this process. A state brings all other settings along.
@@ -103,7 +104,8 @@ def unpack(state_dict: dict[str, Any]) -> dict[str, Any]:
     run |= {"format": saved["format"], "total_steps": saved["total_steps"], "tensors": tensors}
     run = from_format_1(run, saved) if saved["format"] == 1 else run
     run = from_format_2(run) if saved["format"] <= 2 else run
-    return from_format_3(run) if saved["format"] <= 3 else run
+    run = from_format_3(run) if saved["format"] <= 3 else run
+    return from_format_4(run) if saved["format"] <= 4 else run
 
 
 def _settings_to_resume(run: dict[str, Any], own: OptimSettings) -> OptimSettings:

@@ -33,6 +33,7 @@ class HyperparameterState(State):
     """Each parameter's own log multipliers."""
     rms: np.ndarray = entry("params")
     """Of the weights, at the last decision."""
+    largest_rms: np.ndarray = entry("params")
     lr: np.ndarray = entry()
     """The global starting rate."""
     weight_decay: np.ndarray = entry()
@@ -123,13 +124,15 @@ class Hyperparameters:
         )
         np.copyto(state.log_missed, self._log_of("lr") * has_own, where=where)
         np.copyto(state.rms, rms, where=where)
+        np.copyto(state.largest_rms, rms, where=where)
         self.rows.admit(np.zeros_like(rms))
         self.refresh()
 
     def measure(self, sums: np.ndarray, where: np.ndarray) -> None:
         """Notes the size of `[members, params]` weights, from the sampler's sums."""
-        found = Sums(*sums.transpose(2, 0, 1))
-        np.copyto(self.state.rms, np.sqrt(ratio(found.ww, found.size)), where=where)
+        state, found = self.state, Sums(*sums.transpose(2, 0, 1))
+        np.copyto(state.rms, np.sqrt(ratio(found.ww, found.size)), where=where)
+        np.maximum(state.largest_rms, state.rms, out=state.largest_rms)
 
     def _log_of(self, prefix: str) -> np.ndarray:
         """`[members, params]`."""
@@ -195,6 +198,9 @@ class Hyperparameters:
         """Works out what follows from the state, and sets what lives in the model."""
         state = self.state
         logs = {name: self._log_of(name) for name in PREFIXES if name != "dropout"}
+        if self._by_tensor:
+            # Such a pull does not ease as a tensor shrinks, so a raised one would go on to erase it.
+            np.minimum(logs["weight-decay"], 0, out=logs["weight-decay"], where=state.rms < state.largest_rms)
         adjusted = Adjustment(
             self._clock.length,
             logs["weight-decay"],
@@ -246,6 +252,8 @@ class Hyperparameters:
                 value = self.accumulation.astype(int)
             elif action.scope is not None and inside.any():
                 value = self.values[name][:, inside].max(1)
+            elif name == "weight-decay" and (self._by_tensor or not self._movable_decay.any()):
+                value = typical(self.values[name], np.array([param.size for param in self._params]), 0)
             else:
                 value = self._global_value(action) * (self._boost.max(1) if name == "lr" else 1)
             report[action.name] = 1 - value if action.prefix.complement else value
