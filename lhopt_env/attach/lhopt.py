@@ -19,7 +19,7 @@ from lhopt_env.attach.groups import Ascent, Display, flattened, params_of, with_
 from lhopt_env.attach.health import trouble
 from lhopt_env.attach.interrupts import Uninterrupted
 from lhopt_env.attach.no_sync import reconcile
-from lhopt_env.attach.options import agent_and_settings, as_budget, check_group
+from lhopt_env.attach.options import agent_and_settings, as_budget, check_group, check_keywords
 from lhopt_env.attach.owners import model_of
 from lhopt_env.attach.parcels import ROOM
 from lhopt_env.attach.passes import BackwardPasses
@@ -102,6 +102,7 @@ class LHOpt(torch.optim.Optimizer):
         average: bool | None = None,
         **settings: Any,
     ) -> None:
+        check_keywords(settings, LHOpt)
         self.planned_steps, self.history = as_budget(total_steps), list[dict[str, Any]]()
         self._model = model = unwrap(params) if isinstance(params, nn.Module) else None
         self._parameters: list[Tensor] = []

@@ -2,12 +2,13 @@
 
 import inspect
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from lhopt_env.names import unknown
 from lhopt_env.optim.settings import OptimSettings
 from lhopt_env.policy.agent import Agent
 from lhopt_env.policy.loading import load_agent, run_settings
@@ -34,6 +35,13 @@ def _refuse_unsupported(options: Mapping[str, Any], names: set[str] = _UNSUPPORT
         # LHOpt does as torch would with each of them off, but for this one.
         if options[name] is not None and bool(options[name]) != (name == "decoupled_weight_decay"):
             raise ValueError(f"LHOpt does not support torch's option {name}={options[name]!r}. Leave it out.")
+
+
+def check_keywords(keywords: Iterable[str], constructor: Callable[..., Any]) -> None:
+    """A misspelt keyword may stand for one of the constructor's own arguments as well as for a setting."""
+    known = {*inspect.signature(constructor).parameters, *OptimSettings.model_fields} - {"settings"}
+    if odd := set(keywords) - known - _UNSUPPORTED:
+        raise unknown("setting", min(odd), known)
 
 
 def _as_settings(options: Mapping[str, Any]) -> dict[str, Any]:

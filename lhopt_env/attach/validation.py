@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from lhopt_env.attach.modes import evaluated, in_mode
 from lhopt_env.observers.ranks import Ranks
 from lhopt_env.observers.shards import is_sharded
+from lhopt_env.signatures import check_takes_no_arguments
 
 # Validation may take this long before its share of the time counts, so that a cheap one is never left out.
 FREE_SECONDS = 0.25
@@ -53,6 +54,7 @@ class Validator:
     def __init__(self, function: Callable[[], Any], share: float, model: nn.Module | None) -> None:
         if not callable(function):
             raise ValueError(f"validate must be a function that returns the validation loss, not {function!r:.80}.")
+        check_takes_no_arguments(function, "validate")
         if not 0 < share <= 1:
             raise ValueError(f"validation_share must be above 0 and at most 1, not {share!r}.")
         self._function, self._share, self._model = function, share, model

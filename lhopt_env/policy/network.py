@@ -126,9 +126,11 @@ class Policy(Agent):
         A file holds only the names of a user's own objects. Pass them again as `rule=`, `actions=` or `observers=`.
         """
         path = SHIPPED if source in ("default", *SHIPPED_RULES) else Path(source).expanduser()
+        beside = (path if path.is_dir() else path.parent) / "policy.safetensors"
+        hint = f" Did you mean {str(beside)!r}?" if beside != path and beside.is_file() else ""
         if not path.is_file():
             if path.suffix or len(path.parts) > 1 or path.is_dir():
-                raise FileNotFoundError(f"There is no policy file at {str(path)!r}.")
+                raise FileNotFoundError(f"There is no policy file at {str(path)!r}.{hint}")
             raise unknown("policy", str(source), ["default", *SHIPPED_RULES])
         try:
             stored, weights = _read(path)
@@ -141,7 +143,7 @@ class Policy(Agent):
                 if stored[part] != described[part]:
                     raise ValueError(f"Its {part} do not match those that its settings give.")
         except (safetensors.SafetensorError, json.JSONDecodeError, KeyError, TypeError, AttributeError) as error:
-            hint = " Turn an SB3 model into a policy with as_policy." if path.suffix == ".zip" else ""
+            hint = " Turn an SB3 model into a policy with as_policy." if path.suffix == ".zip" else hint
             raise ValueError(f"{path} is damaged, or is not a policy file ({error!r}).{hint}") from None
         except ValueError as error:
             raise ValueError(f"The policy file {path} cannot be used. {error}") from None

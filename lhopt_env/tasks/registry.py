@@ -12,6 +12,7 @@ import torch
 
 from lhopt_env.names import unknown
 from lhopt_env.references import is_reference, resolve
+from lhopt_env.signatures import check_takes_no_arguments
 from lhopt_env.tasks.diverse import DIVERSE_FAMILIES
 from lhopt_env.tasks.families import FAMILIES
 from lhopt_env.tasks.family import Family
@@ -48,6 +49,7 @@ class _InFloat32:
 
 def _from_file(reference: str) -> Task | Family:
     found, name = resolve(reference, "task"), reference.rpartition(":")[2]
+    check_takes_no_arguments(found, reference)
     found = found() if callable(found) and not isinstance(found, Family) else found
     if not isinstance(found, Task | Family | list | tuple | Mapping):
         raise ValueError(

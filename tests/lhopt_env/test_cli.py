@@ -60,3 +60,9 @@ def test_an_unknown_flag_names_the_near_one(capsys):
     with pytest.raises(SystemExit):
         main(["train", "--minuts", "3"])
     assert "Did you mean '--minutes'" in capsys.readouterr().err
+
+
+def test_a_tasks_function_that_needs_an_argument_is_refused_by_name(tmp_path, capsys):
+    (tmp_path / "mine.py").write_text("def task(size): ...")
+    assert main(["run", f"{tmp_path}/mine.py:task"]) == 2
+    assert "mine.py:task is called with no arguments" in capsys.readouterr().err

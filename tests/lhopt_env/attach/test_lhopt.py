@@ -225,6 +225,8 @@ def test_the_state_is_at_most_one_and_a_half_times_adamws(rule):
         ({"total_steps": 10**12}, "over the limit"),
         ({"lr": -1.0}, "'lr' cannot be -1.0"),
         ({"weight_decai": 0.1}, "Did you mean 'weight_decay'"),
+        ({"total_step": 10}, "Did you mean 'total_steps'"),
+        ({"validate": lambda model: 0.0}, "validate is called with no arguments.*'model'"),
         ({"rule": "adam"}, "Did you mean 'adamw'"),
         ({"rule": "sgd"}, "No policy is shipped for the rule 'sgd'"),
         ({"rule": "adamw", "policy": "muon"}, "trained with rule='muon'"),

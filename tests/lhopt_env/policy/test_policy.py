@@ -93,3 +93,11 @@ def test_a_recurrent_policy_computes_what_torch_does(cell):
     expected = np.log(4) * head(torch.cat([seen, memory(seen)[0]], 1)).tanh().detach().numpy()
     first, second = policy.fork(), policy.fork()
     np.testing.assert_allclose([(first.act(x), second.act(-x))[0] for x in seen.numpy()], expected, atol=1e-6)
+
+
+def test_a_runs_folder_or_checkpoint_points_to_its_policy_file(make_policy, tmp_path):
+    make_policy().save(tmp_path / "policy.safetensors")
+    (tmp_path / "checkpoint.pt").write_bytes(b"not a policy")
+    for source in (tmp_path, tmp_path / "checkpoint.pt"):
+        with pytest.raises((FileNotFoundError, ValueError), match=r"Did you mean .*policy\.safetensors"):
+            Policy.load(source)
