@@ -88,7 +88,8 @@ def test_training_on_two_nodes_survives_the_loss_of_one(mine, tiny, monkeypatch)
         cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False})
         try:
             second = cluster.add_node(num_cpus=1)
-            tally = training.train(out="run", episodes=240, ray=cluster.address, **tiny | {"workers": 2})
+            # No more than a batch of cohorts is under way, and each node needs one.
+            tally = training.train(out="run", episodes=240, ray=cluster.address, **tiny | {"workers": 2, "cohorts": 2})
         finally:
             cluster.shutdown()
     assert tally.episodes == 240
