@@ -1,3 +1,5 @@
+import gc
+
 import numpy as np
 import pytest
 import torch
@@ -10,6 +12,12 @@ from lhopt_env.policy.card import CARD
 from lhopt_env.policy.settings import PolicySettings, observation_layout
 
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    """Every full collection of garbage would walk the imported libraries again."""
+    gc.collect()
+    gc.freeze()
 
 
 def small_mlp():
