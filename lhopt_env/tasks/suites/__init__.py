@@ -52,8 +52,6 @@ _WILD_DEVELOPMENT = {
     "reinforcement.policy_gradient": "REINFORCE on a vectorised control problem.",
     "pretrained.prompt": "Prompt tuning of a small frozen language model.",
     "supervised.long": "30,000 steps of a small MLP, on small batches of fresh data.",
-}
-_WILD_TEST = {
     "probabilistic.flow": "A normalising flow of Fashion-MNIST.",
     "geometric.knowledge_graph": "Knowledge-graph embeddings.",
     "geometric.splatting": "2D Gaussian splatting of an image.",
@@ -66,6 +64,20 @@ _WILD_TEST = {
     "probabilistic.survival": "Cox survival analysis.",
     "scientific.potential": "An interatomic potential, trained on energies and forces.",
     "scientific.kan": "A Kolmogorov-Arnold network.",
+}
+_WILD_TEST = {
+    "structured.crf": "An LSTM under a conditional random field, which splits text into words.",
+    "structured.ranking": "Learning to rank with LambdaRank.",
+    "finance.hawkes": "A Hawkes process fitted to a stream of events.",
+    "finance.hedging": "Deep hedging of an option, under a measure of tail risk.",
+    "quantum.wave_function": "Variational Monte Carlo for a ring of spins.",
+    "vision.bundle_adjustment": "Bundle adjustment of cameras and points.",
+    "vision.segmentation": "A U-Net that segments pictures of cells.",
+    "units.capsules": "A capsule network with routing by agreement.",
+    "units.quantised": "Quantisation-aware training at two bits, with learned steps.",
+    "unrolled.cellular_automaton": "A neural cellular automaton that grows a picture.",
+    "unrolled.meta_learning": "MAML on sine waves, with second derivatives.",
+    "audio.synthesiser": "A differentiable synthesiser (DDSP) under a spectral loss.",
 }
 
 

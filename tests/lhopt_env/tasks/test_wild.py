@@ -72,7 +72,7 @@ def test_the_policy_gradient_is_zero_for_no_advantage_and_its_loss_is_the_mean_c
 
 
 def test_the_halves_have_their_sizes():
-    assert (len(WILD_DEVELOPMENT), len(WILD_TEST), len({*WILD_DEVELOPMENT, *WILD_TEST})) == (21, 12, 33)
+    assert (len(WILD_DEVELOPMENT), len(WILD_TEST), len({*WILD_DEVELOPMENT, *WILD_TEST})) == (33, 12, 45)
 
 
 def test_the_long_job_never_repeats_a_row_on_its_ladder(start):
