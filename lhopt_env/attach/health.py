@@ -59,7 +59,11 @@ def _far_reading(recent: Sequence[dict[str, Any]], policy: Policy) -> tuple[str,
     # A run that was resumed under this policy may have shown another one other things.
     if any(list(entry["observation"])[: len(layout.observers)] != layout.observers for entry in recent):
         return None
-    seen = np.array([layout.split(np.array([*entry["observation"].values()]))[0] for entry in recent])
-    far = (np.abs(seen - weights["centre"]) > FAR * weights["spread"]).all(0)
-    readings = zip(layout.observers + layout.tensor_observers, seen[-1].tolist(), far, strict=True)
-    return next(((name, value) for name, value, is_far in readings if is_far and name in SIZES), None)
+    names = layout.observers + layout.tensor_observers
+    far = np.array([name in SIZES for name in names])
+    for entry in recent:
+        seen = layout.split(np.array([*entry["observation"].values()]))[0]
+        far &= np.abs(seen - weights["centre"]) > FAR * weights["spread"]
+        if not far.any():
+            return None
+    return names[far.argmax()], seen[far.argmax()].item()

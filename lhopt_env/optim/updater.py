@@ -231,9 +231,10 @@ class Updater:
 def _can_fuse(bucket: Bucket, rates: np.ndarray) -> bool:
     """Adam's fused kernel walks its tensors' memory in step."""
     first = bucket.params[0].weight
-    is_adam = type(bucket.rule) is Adam and (first.is_cpu or first.is_cuda)
+    if type(bucket.rule) is not Adam or not (first.is_cpu or first.is_cuda):
+        return False
     pays = len(rates) <= MOST_FUSED_CALLS or first.numel() >= LARGE_TENSOR or len({*rates.tolist()}) <= MOST_FUSED_CALLS
-    return is_adam and pays and all(param.weight.is_contiguous() for param in bucket.params)
+    return pays and all(param.weight.is_contiguous() for param in bucket.params)
 
 
 def _fuse(bucket: Bucket, gradients: Gradients, table: np.ndarray, fused: dict[Any, list[Any]]) -> None:
