@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import io
 import signal
 import sys
@@ -156,6 +157,8 @@ def step_with_a_signal_at_line(job, line):
             signal.raise_signal(signal.SIGINT)
         return trace
 
+    # A step also looks at the other optimisers that are alive, so uncollected ones would add lines.
+    gc.collect()
     before = sys.gettrace()
     sys.settrace(trace)
     try:
