@@ -42,8 +42,11 @@ class TensorRows:
 
     def gather(self, values: np.ndarray) -> np.ndarray:
         """`[members, params, ...]` to `[members, rows, ...]`."""
-        rows, indices = np.zeros((len(values), self.count, *values.shape[2:]), values.dtype), self.indices
-        rows[:, : len(indices)] = values[:, indices]
+        held = values.take(self.indices, 1)
+        if self._most is None:
+            return held
+        rows = np.zeros((len(values), self._most, *values.shape[2:]), values.dtype)
+        rows[:, : held.shape[1]] = held
         return rows
 
     def scatter(self, rows: np.ndarray) -> np.ndarray:
