@@ -320,7 +320,10 @@ class LHOpt(torch.optim.Optimizer):
             else:
                 self._warn_once("LHOpt sets its own learning rate, and ignores the one that a scheduler wrote.")
         if self.finished:
-            self._warn_once(f"The loop has outlasted total_steps={self.total_steps}. LHOpt goes on at a small rate.")
+            budget = f"total_steps={self.total_steps}"
+            if cost := self._core.settings.update_cost:
+                budget += f", of which each update used update_cost={cost:g}"
+            self._warn_once(f"The loop has outlasted {budget}. LHOpt goes on at a small rate.")
         if (passes := self._passes.at_step()) > 1 and self.total_steps is not None:
             self._warn_once(
                 f"The loop accumulates {passes} backward passes for each call of step(). LHOpt counts the calls, so "

@@ -207,6 +207,12 @@ def test_a_loop_that_outlasts_its_budget_gets_one_warning_and_goes_on(make_task)
     assert len(optimizer.plot().axes) == 1 + len(optimizer.settings.actions)
 
 
+def test_a_loop_that_ignores_the_cost_of_updates_is_told_where_its_budget_went(make_task):
+    job = Job(make_task(), 0)
+    with pytest.warns(UserWarning, match="total_steps=40, of which each update used update_cost=4"):
+        train(job, LHOpt(job.model, 40, update_cost=4), 40)
+
+
 @pytest.mark.parametrize("rule", ["adamw", "muon", "shampoo"])
 def test_the_state_is_at_most_one_and_a_half_times_adamws(rule):
     model = nn.Sequential(nn.Linear(32, 300), nn.Linear(300, 900), nn.Linear(900, 4))
