@@ -15,8 +15,9 @@ from lhopt_env.policy.network import Policy
 RIDGE = 0.15
 # An output's gain moves this many times as fast as a weight. Its gradient sums theirs, and so is less noisy.
 GAIN_SPEED = 2
-# The decay of the weights into an output, so that one with no steady gradient returns to zero. Rates have more to say.
-RATE_DECAY, OTHER_DECAY = 0.15, 0.6
+# The decay of the weights into an output, so that one with no steady gradient returns to zero. More holds back the
+# actions that few tasks teach.
+DECAY = 0.2
 
 Weights = dict[str, Tensor]
 
@@ -84,9 +85,8 @@ class ExploringActor(nn.Module):
         """Makes the change a part of the weights, so that the next one can have other coordinates, and decays them."""
         self.weights = self.changed()
         for prefix, network in self._networks.items():
-            shrink = 1 - rate * torch.where(self._is_rate[prefix], RATE_DECAY, OTHER_DECAY)[:, None]
             for name in self.weights.keys() & {f"{prefix}{len(network.widths)}.weight", f"{prefix}direct.weight"}:
-                self.weights[name] = self.weights[name] * shrink
+                self.weights[name] = self.weights[name] * (1 - rate * DECAY)
         for change in self._changes.values():
             change.zero_()
 

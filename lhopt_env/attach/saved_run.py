@@ -25,6 +25,7 @@ from lhopt_env.attach.parcels import from_parcel, to_parcel
 from lhopt_env.attach.saved_tensors import export_tensors, import_tensors, whole_tensors
 from lhopt_env.optim.control.clock import Clock
 from lhopt_env.optim.core import InnerOptimizer
+from lhopt_env.optim.heuristics.cancelled import CancelledBiases
 from lhopt_env.optim.heuristics.choice import heuristics_for
 from lhopt_env.optim.master_weights import MasterWeights
 from lhopt_env.optim.params import Param
@@ -45,7 +46,10 @@ _KEPT = (
 def make_core(
     params: Sequence[Param], budget: int | None, settings: OptimSettings, model: nn.Module | None
 ) -> InnerOptimizer:
-    return InnerOptimizer(params, 1, budget, settings, model, heuristics_for(params, 1, settings))
+    heuristics = heuristics_for(params, 1, settings)
+    if model is not None and "lr" in settings.tensor_actions:
+        heuristics.append(CancelledBiases(params, model))
+    return InnerOptimizer(params, 1, budget, settings, model, heuristics)
 
 
 def pack(
@@ -114,7 +118,8 @@ def _settings_to_resume(run: dict[str, Any], own: OptimSettings) -> OptimSetting
     for key in _FIXED:
         if saved[key] != named[key]:
             raise ValueError(f"The state was saved with {key}={saved[key]!r}, but this LHOpt has {named[key]!r}.")
-    saved = saved | clipping_to_resume(saved, own) if run["format"] <= 2 else saved
+    if run["format"] <= 2:
+        saved = {"accumulation": own.accumulation or 1} | saved | clipping_to_resume(saved, own)
     return OptimSettings.parse(**own.model_dump() | {k: v for k, v in saved.items() if k not in (*_FIXED, *_KEPT)})
 
 

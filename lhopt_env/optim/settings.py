@@ -16,8 +16,8 @@ class OptimSettings(PolicySettings):
     """The starting rate. By default it follows from relative_lr."""
     weight_decay: float | None = Field(None, ge=0)
     """Decoupled weight decay on every parameter, as in torch.optim.AdamW."""
-    accumulation: int = Field(1, ge=1, le=MOST_ACCUMULATION)
-    """Micro-batches per update at the start."""
+    accumulation: int | None = Field(None, ge=1, le=MOST_ACCUMULATION)
+    """Micro-batches per update at the start. By default as many as update_cost, and at least 1."""
     update_cost: float = Field(0.0, ge=0)
     """The budget that each update uses up, in micro-batches."""
     open_ended: bool = False
@@ -30,3 +30,8 @@ class OptimSettings(PolicySettings):
     """End the run at its first invalid step, and say where the first bad value arose. This is slow."""
     muon_dtype: Literal["float32", "bfloat16"] | None = None
     """The precision of the orthogonalisation. By default bfloat16 where the hardware makes that faster."""
+
+    @property
+    def starting_accumulation(self) -> int:
+        """By default the updates use about half of the budget, and never far more."""
+        return self.accumulation or round(min(max(self.update_cost, 1), MOST_ACCUMULATION))

@@ -24,6 +24,7 @@ SHARES = {"short": 0, "rescaled": 0} | {
     **{"field": 2, "few-labels": 2, "unscaled": 2, "deep": 2, "branches": 2, "convolution": 2, "autoencoder": 2},
     **{"exploration": 5, "bandit": 2, "stream": 2, "scarce": 18},
     **{"surrogate": 10, "separable": 6, "interpolation": 3},
+    **{"fine-tuning": 4, "adaptation": 3, "adapters": 2},
 }
 # One long run of these would take as long as hundreds of other episodes, so they are not drawn for one.
 COSTLY = (

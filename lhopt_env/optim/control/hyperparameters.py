@@ -145,7 +145,7 @@ class Hyperparameters:
         starts = {
             "lr": self.state.lr,
             "momentum": 1 - settings.momentum,
-            "gradient-accumulation": settings.accumulation,
+            "gradient-accumulation": settings.starting_accumulation,
             "adam-beta-two": 1 - settings.adam_beta_two,
             "adam-eps": settings.adam_eps,
             "weight-decay": self.state.weight_decay,

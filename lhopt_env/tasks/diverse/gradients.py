@@ -200,24 +200,43 @@ def stream(rng: np.random.Generator) -> Task:
     return in_batches("stream", Blueprint(mlp, tuple(layers)), loss, (inputs, targets), batch_size)
 
 
+def _absolute_loss(model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
+    return (model(batch[0]) - batch[1]).abs().mean()
+
+
+_SCARCE_REGRESSORS: tuple[Any, ...] = (
+    *(((16, 48, 2), regression_loss), ((6, 96, 1), regression_loss), ((10, 32, 32, 1), regression_loss)),
+    ((12, 40, 40, 1), _absolute_loss),
+)
+
+
 def scarce(rng: np.random.Generator) -> Task:
     """A few dozen to 2,000 examples. Clean ones can be learned by heart at no cost, and noisy ones cannot."""
     rows, batch_size = VALIDATION + round(log_uniform(rng, 64, 2000)), 32
-    if rng.random() < 0.4:
-        widths = pick(rng, ((16, 48, 2), (6, 96, 1), (10, 32, 32, 1)))
+    if rng.random() < 0.5:
+        widths, loss = pick(rng, _SCARCE_REGRESSORS)
         inputs, targets, _ = table(rng, widths[0])
-        targets = targets[:rows, : widths[-1]]
+        inputs, targets = inputs[:rows], targets[:rows, : widths[-1]]
+        if rng.random() < 0.5:
+            # As in most real tables, a linear model explains the greater part.
+            inputs = normal(rng, *inputs.shape)
+            slopes = normal(rng, widths[0], widths[-1]) / widths[0] ** 0.5
+            targets = inputs @ slopes + (inputs * 1.5).cos() @ slopes * log_uniform(rng, 0.2, 1)
         errors = noise(rng, targets, 0.15, 1.2)
         # On noisy held-out targets, overfitting would seem to cost little.
         errors[:VALIDATION] = 0
-        data = (inputs[:rows], (targets + errors) * log_uniform(rng, 0.5, 3))
-        return in_batches("scarce", Blueprint(mlp, (widths,)), regression_loss, data, batch_size)
+        data = (inputs, (targets + errors) * log_uniform(rng, 0.5, 3))
+        return in_batches("scarce", Blueprint(mlp, (widths,)), loss, data, batch_size)
+    widths = pick(rng, ((32, 48, CLASSES), (32, 32, 32, CLASSES)))
+    if rng.random() < 0.5:
+        # People's models often have a hundred weights for each example.
+        widths, rows = (32, 64, 64, CLASSES), VALIDATION + round(log_uniform(rng, 48, 400))
     # Each class is a few clusters, so that no linear model will do.
     clusters = integers(rng, 3 * CLASSES, rows)
     inputs = normal(rng, 3 * CLASSES, 8)[clusters] + normal(rng, rows, 8) * log_uniform(rng, 0.3, 1.3)
     inputs = pick(rng, (torch.sigmoid, torch.tanh, torch.relu))(inputs @ normal(rng, 8, 32) / 4)
     inputs = inputs + noise(rng, inputs, 0.01, 0.2)
-    model = Blueprint(mlp, (pick(rng, ((32, 48, CLASSES), (32, 32, 32, CLASSES))),))
+    model = Blueprint(mlp, (widths,))
     return in_batches("scarce", model, classification_loss, (inputs, clusters % CLASSES), batch_size)
 
 

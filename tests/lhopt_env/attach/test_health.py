@@ -38,7 +38,7 @@ def test_a_sound_run_is_not_warned():
         ({"loss": lambda loss, step: loss, "policy": lambda seen: {"lr": -2}}, "stuck at the bound of 1e-10"),
         ({"loss": lambda loss, step: 0 * loss}, "every gradient so far was zero"),
         ({"loss": lambda loss, step: loss + step}, "the loss has not fallen"),
-        ({"loss": lambda loss, step: loss.log() - 100, "meddle": blow_up}, "far outside"),
+        ({"loss": lambda loss, step: loss.log() - 100, "meddle": blow_up, "lr": 1e-9}, "far outside"),
     ],
 )
 def test_a_bad_run_is_warned_once(run, message):

@@ -184,3 +184,23 @@ def test_a_random_looking_matrix_is_new_only_as_an_adapter_or_after_the_trained_
     # Small weights of its own hold a new matrix back.
     nn.init.constant_(model.head.weight, 8 * ceiling)
     assert starts(100)[-1] / starts(100)[0] == pytest.approx(2)
+
+
+@pytest.mark.parametrize(
+    ("settings", "start"),
+    [
+        ({}, 1),
+        ({"update_cost": 0.3}, 1),
+        ({"update_cost": 4}, 4),
+        ({"update_cost": 500}, 64),
+        ({"update_cost": 4, "accumulation": 1}, 1),
+    ],
+)
+def test_the_accumulation_starts_at_the_cost_of_an_update(settings, start):
+    weight = nn.Parameter(torch.ones(3))
+    optimizer, moved = LHOpt([weight], 10_000, policy=None, **settings), []
+    for _ in range(start):
+        weight.grad = torch.ones(3)
+        optimizer.step()
+        moved.append(bool(weight[0] != 1))
+    assert moved == [False] * (start - 1) + [True]

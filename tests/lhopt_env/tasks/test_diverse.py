@@ -28,7 +28,8 @@ def test_the_seed_alone_decides_the_data(name):
 def test_draws_share_a_few_graphs(name):
     """A worker traces each graph once, so a family picks among a few models and draws no width freely."""
     tasks = [draw(name, seed) for seed in range(16)]
-    assert len({(describe(task.model()), task.loss, task.train.batch_size) for task in tasks}) <= 5
+    graphs = {(describe(task.model()), task.loss, task.train.batch_size) for task in tasks}
+    assert len(graphs) <= (7 if name == "family-scarce" else 5)
 
 
 @pytest.mark.parametrize("name", DIVERSE_FAMILIES)
