@@ -70,6 +70,8 @@ def test_rare_large_gradients_keep_their_weight(rule, kind):
 @pytest.mark.parametrize("asked", [{"clipping": "relative"}, {"clipping": "normalise"}, {"grad_norm_clip": 1.5}])
 def test_clipping_that_is_asked_for_still_takes_it(asked):
     assert share_of_positives("adamw", "budget", policy=None, **asked) < 0.03
+    # The policy lowers its rate on this one repeated example, and so gets less far towards zero.
+    assert share_of_positives("adamw", "budget", **asked) < 0.05
 
 
 FAULTS = {
