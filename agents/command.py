@@ -13,6 +13,7 @@ from tabulate import tabulate
 
 from lhopt_env.agents.recipe import TrainSettings
 from lhopt_env.agents.rollout import Episode, play
+from lhopt_env.attach.history import windows
 from lhopt_env.files import check_writable, write_atomically
 from lhopt_env.names import unknown
 from lhopt_env.policy.loading import load_agent, run_settings
@@ -74,7 +75,8 @@ def _table(steered: Episode, uncontrolled: Episode, actions: list[str]) -> str:
         info = steered.infos[index]
         other = uncontrolled.infos[index]["loss"] if index < len(uncontrolled.infos) else math.nan
         rows.append([info["steps"], other, info["loss"], *(info["hyperparameters"][name] for name in actions)])
-    return tabulate(rows, ["step", "uncontrolled loss", "policy's loss", *actions], floatfmt=".3g")
+    headers = ("lr before the schedule" if name == "lr" else name for name in actions)
+    return tabulate(rows, ["step", "uncontrolled loss", "policy's loss", *headers], floatfmt=".3g")
 
 
 def _plot_path(wanted: Path | None, task: str) -> Path:
@@ -101,16 +103,17 @@ def run_command(settings: RunSettings) -> None:
     task, policy = find_task(settings.task), load_agent(settings.policy, **given)
     plot = _plot_path(settings.plot, task.name)
     episodes = {
-        "uncontrolled": play(task, "neutral", settings.seed, **run_settings(policy, given)),
-        "policy": play(task, policy, settings.seed, **given),
+        "uncontrolled": play(task, "neutral", settings.seed, watched=True, **run_settings(policy, given)),
+        "policy": play(task, policy, settings.seed, watched=True, **given),
     }
     actions = [name for name in episodes["policy"].infos[0]["hyperparameters"] if not TENSOR_SCOPE.search(name)]
     print(_table(episodes["policy"], episodes["uncontrolled"], actions), end="\n\n")
+    print(episodes["policy"].run.explain(policy), end="\n\n")
     for name, episode in episodes.items():
         outcome = "diverged" if episode.diverged else f"{episode.validation_loss:.4g}"
         print(f"Final {'training' if task.validation is None else 'validation'} loss, {name}: {outcome}")
     image = io.BytesIO()
-    figure = draw({name: episode.infos for name, episode in episodes.items()}, actions)
+    figure = draw({name: windows(e.run.optimizer, e.run.history or ()) for name, e in episodes.items()}, actions)
     figure.savefig(image, format=plot.suffix[1:] or "png", dpi=120)
     write_atomically(plot, image.getvalue())
     print(f"Plot: {plot}")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import cloudpickle
-from pydantic import Field
+from pydantic import Field, field_validator
 from tqdm import tqdm
 
 from lhopt_env.agents.workers import open_workers
@@ -16,13 +16,13 @@ from lhopt_env.benchmarks.identity import digest, neighbours_hash, source_hash
 from lhopt_env.benchmarks.methods import METHODS, Bench, choose_methods
 from lhopt_env.benchmarks.peers import optional
 from lhopt_env.benchmarks.report import render
-from lhopt_env.benchmarks.results import Results, compare, judge_task, made_with, summarise
+from lhopt_env.benchmarks.results import Results, compare, judge_task, made_with, over_training_seeds, summarise
 from lhopt_env.benchmarks.runner import Runner
 from lhopt_env.benchmarks.runs import SCORING_SEEDS
 from lhopt_env.benchmarks.suites import SUITES, split_of, suite_of
 from lhopt_env.benchmarks.tables import as_markdown
 from lhopt_env.devices import usable
-from lhopt_env.files import check_writable, write_atomically
+from lhopt_env.files import check_new, check_writable, write_atomically
 from lhopt_env.policy.agent import Agent
 from lhopt_env.policy.loading import load_agent
 from lhopt_env.references import file_of, is_reference
@@ -36,8 +36,9 @@ class BenchSettings(Settings):
 
     out: Path
     """The folder for results.json and report.html."""
-    policy: str = "default"
-    """A policy file, the name of a shipped policy, or your own agent as mine.py:name."""
+    policy: tuple[str, ...] = Field(("default",), min_length=1)
+    """A policy file, the name of a shipped policy, or your own agent as mine.py:name. Several are the training seeds
+    of one agent. By default the shipped policy."""
     suite: Literal["smoke", "standard", "wild", "far"] | None = None
     """The tasks to run. By default standard, unless tasks are named."""
     task: tuple[str, ...] = ()
@@ -63,6 +64,11 @@ class BenchSettings(Settings):
     """Also add the peers' runs on each built-in task to this folder, in the form that comes with the package."""
     overwrite: bool = False
     """Replace results that are already in the output folder."""
+
+    @field_validator("policy", mode="before")
+    @classmethod
+    def _one_or_several(cls, policy: Any) -> Any:
+        return (policy,) if isinstance(policy, str) else policy
 
 
 def _tasks(settings: BenchSettings) -> list[str]:
@@ -101,48 +107,67 @@ def _load_policy(source: str) -> Agent:
     return agent
 
 
+def _load_policies(sources: tuple[str, ...]) -> list[Agent]:
+    agents, seen = list(map(_load_policy, sources)), dict[str, str]()
+    for source, agent in zip(sources, agents, strict=True):
+        if (identity := digest(agent)) in seen:
+            raise ValueError(f"{seen[identity]} and {source} are the same agent. Give each training seed once.")
+        if digest(dict(agent.settings)) != digest(dict(agents[0].settings)):
+            raise ValueError(
+                f"{sources[0]} and {source} have different settings, so they are no training seeds of one agent. "
+                "Give each a benchmark of its own."
+            )
+        seen[identity] = source
+    return agents
+
+
 def _prepare_output(settings: BenchSettings, tasks: list[str]) -> None:
     """Fails before the hours of work, not after them."""
-    for path in (settings.out / "results.json", settings.out / "report.html"):
-        if path.is_dir():
-            raise IsADirectoryError(f"{path} is a folder. Choose another --out.")
-        if path.exists() and not settings.overwrite:
-            raise FileExistsError(f"{path} already exists. Choose another --out, or pass --overwrite.")
     check_writable(cache_folder() / "runs", "The cache, which LHOPT_CACHE moves,")
     if settings.store:
         check_writable(settings.store, "--store")
         for task in tasks:
             check_store(settings.store / f"{task}.json")
-    check_writable(settings.out, "--out")
+    check_new(settings.out, ("results.json", "report.html"), settings.overwrite)
 
 
-async def _judge(settings: BenchSettings, runner: Runner, tasks: list[str], methods: list[str], policy: Any) -> Results:
+def _named(sources: tuple[str, ...], policies: list[Agent]) -> dict[str, str]:
+    return {
+        "name": ", ".join(sources),
+        "digest": digest(policies[0] if len(policies) == 1 else [*map(digest, policies)]),
+    }
+
+
+async def _judge(
+    settings: BenchSettings, runner: Runner, tasks: list[str], methods: list[str], policies: list[Agent]
+) -> Results:
     descriptions = dict(zip(tasks, await asyncio.gather(*map(runner.open, tasks)), strict=True))
-    own = neighbours_hash(file_of(settings.policy)) if is_reference(settings.policy) else ""
-    shared = Bench(runner, descriptions, policy, settings.seeds, source_hash() + own)
-    judged = await asyncio.gather(*(judge_task(shared, task, methods, settings.wall_clock) for task in tasks))
+    code = source_hash() + "".join(sorted({neighbours_hash(file_of(p)) for p in settings.policy if is_reference(p)}))
+    benches = [Bench(runner, descriptions, policy, settings.seeds, code) for policy in policies or [None]]
+    judged = await asyncio.gather(*(judge_task(benches, task, methods, settings.wall_clock) for task in tasks))
     title = ", ".join(tasks) if settings.task else settings.suite or "standard"
     title += "" if settings.device == "cpu" else f" on {settings.device}"
     return Results(
         title=title if settings.split == "all" else f"{title}, {settings.split} split",
-        policy=None if policy is None else {"name": settings.policy, "digest": digest(policy)},
+        policy=_named(settings.policy, policies) if policies else None,
         made_with=made_with(settings.device),
         summary=[summarise(judged, method) for method in methods],
         comparisons=compare(judged),
         tasks=judged,
+        over_training_seeds=over_training_seeds(judged) if len(policies) > 1 else [],
     )
 
 
 def run_benchmark(settings: BenchSettings, pool: Executor) -> Results:
     tasks = _tasks(settings)
     methods = _methods(settings, tasks)
-    policy = _load_policy(settings.policy) if any(METHODS[name].needs_policy for name in methods) else None
+    policies = _load_policies(settings.policy) if any(METHODS[name].needs_policy for name in methods) else []
     _prepare_output(settings, tasks)
     # Grids widen as results come in, so the total grows and no time remaining can be told.
     layout = "{n_fmt} jobs done of {total_fmt} known so far [{elapsed}]"
     with tqdm(total=0, bar_format=layout, mininterval=1) as progress:
         runner = Runner(pool, cache_folder() / "runs", SHIPPED if settings.stored else None, progress, settings.device)
-        results = asyncio.run(_judge(settings, runner, tasks, methods, policy))
+        results = asyncio.run(_judge(settings, runner, tasks, methods, policies))
     write_atomically(settings.out / "results.json", results.to_json())
     write_atomically(settings.out / "report.html", render(results).encode())
     if settings.store:
@@ -156,7 +181,7 @@ def bench(settings: BenchSettings) -> None:
     # A cluster's head need not have the device. Workers that share one would spoil each other's timings.
     if settings.ray is None and usable(settings.device) != "cpu":
         count = count or 1
-    with open_workers(count, settings.ray, tasks=(*settings.task, settings.policy), device=settings.device) as pool:
+    with open_workers(count, settings.ray, tasks=(*settings.task, *settings.policy), device=settings.device) as pool:
         results = run_benchmark(settings, pool)
     print(as_markdown(results))
     print(f"\nWrote {settings.out / 'results.json'} and {settings.out / 'report.html'}")

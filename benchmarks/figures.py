@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
+from lhopt_env.benchmarks.aggregates import Profile
 from lhopt_env.benchmarks.measure import BUDGETS, typical_loss
 from lhopt_env.benchmarks.methods import METHODS
 from lhopt_env.benchmarks.results import Summary, TaskResult
@@ -72,6 +73,24 @@ def speed_ups(summary: Sequence[Summary], tasks: Sequence[TaskResult]) -> str:
         axes.set_yticks(range(len(summary)), [row.label for row in summary])
         axes.set(xlim=(BUDGETS[0] / 1.1, BUDGETS[-1] * 1.1), ylim=(len(summary) - 0.5, -0.5))
         axes.set_xlabel("speed-up over tuned AdamW, in steps")
+        return _svg(figure)
+
+
+def profiles(by_label: Mapping[str, Profile], measure: str) -> str:
+    """Performance profiles, with their bands. A method whose line is above another's everywhere is the better one."""
+    with mpl.rc_context(STYLE):
+        figure = Figure((WIDTH, 3.4), layout="constrained")
+        axes, colours = figure.subplots(), (POLICY, *OTHERS)
+        for index, (label, profile) in enumerate(by_label.items()):
+            colour, style = colours[index % len(colours)], "-" if index < len(colours) else "--"
+            axes.plot(profile.thresholds, [each.value for each in profile.shares], style, color=colour, label=label)
+            if profile.shares[0].low is not None:
+                band = zip(*((each.low, each.high) for each in profile.shares), strict=True)
+                axes.fill_between(profile.thresholds, *band, color=colour, alpha=0.15, linewidth=0)
+        if measure == "speed-up":
+            _budget_axis(axes)
+        axes.set(xlabel=measure, ylabel=f"share of runs with a higher {measure}", ylim=(0, 1.02))
+        figure.legend(loc="outside right center")
         return _svg(figure)
 
 

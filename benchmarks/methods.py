@@ -125,6 +125,10 @@ async def _rule_tuned(bench: Bench, task: str) -> Choice:
     return await bench.tuned(bench.steered(task, None), (await bench.adamw(task)).run.settings["lr"])
 
 
+async def _off_by(bench: Bench, task: str, factor: float) -> Choice:
+    return await _policy(bench, task, lr=factor * (await bench.adamw(task)).run.settings["lr"])
+
+
 async def _rule_single_rate(bench: Bench, task: str) -> Choice:
     async def on_task(name: str, index: int) -> tuple[float, float]:
         outcomes = await bench.runner.outcomes(at_rate(bench.steered(name, None), index), suite_of(name).tuning_seeds)
@@ -220,6 +224,8 @@ METHODS = {
     "blind": Method("Average schedule, blind", "controls", _blind),
     "start-low": Method("Policy from a rate of 1e-5", "stress", partial(_policy, lr=1e-5)),
     "start-high": Method("Policy from a rate of 0.1", "stress", partial(_policy, lr=0.1)),
+    "start-hundredth": Method("Policy from 1/100 of AdamW's rate", "stress", partial(_off_by, factor=0.01)),
+    "start-tenfold": Method("Policy from 10 times AdamW's rate", "stress", partial(_off_by, factor=10.0)),
     "weights-large": Method("Policy, weights stored 64x larger", "stress", partial(_policy, weight_scale=64.0)),
     "weights-small": Method("Policy, weights stored 64x smaller", "stress", partial(_policy, weight_scale=1 / 64)),
     "no-loss": Method("Policy, no loss passed", "stress", partial(_policy, pass_loss=False)),

@@ -31,7 +31,7 @@ def optional(package: str) -> Any:
     try:
         return import_module(package)
     except ImportError as error:
-        raise ImportError(f"This peer needs the package {package}: pip install 'lhopt-env[bench]'.") from error
+        raise ImportError(f"This method needs the package {package}: pip install 'lhopt-env[bench]'.") from error
 
 
 def rate_factor(step: int, steps: int, warmup: float) -> float:

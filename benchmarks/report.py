@@ -19,7 +19,9 @@ def _decisions(task: TaskResult) -> dict[str, str]:
 def render(results: Results) -> str:
     pages = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     template = pages.from_string(Path(__file__).with_name("report.html").read_text(encoding="utf-8"))
+    profiles = {METHODS[row.method].label: row.profile for row in results.over_training_seeds if row.profile}
     return template.render(
+        profiles=figures.profiles(profiles, "speed-up") if profiles else None,
         results=results,
         speed_ups=figures.speed_ups(results.summary, results.tasks) if results.summary[0].speed_up else None,
         overview=tables.overview(results),

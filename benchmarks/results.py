@@ -3,25 +3,31 @@
 import asyncio
 import math
 import platform
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, astuple, dataclass, field
 from importlib import metadata
+from itertools import cycle
 from pathlib import Path
+from statistics import geometric_mean
 from typing import Any
 
+import numpy as np
 import psutil
 import pydantic_core
 
-from lhopt_env.benchmarks.measure import Estimate, Ladder, Loss, estimate
+from lhopt_env.benchmarks import aggregates
+from lhopt_env.benchmarks.measure import Estimate, Ladder, Loss, estimate, typical_loss
 from lhopt_env.benchmarks.methods import COMPARISONS, METHODS, Bench
 from lhopt_env.benchmarks.runs import Outcome
 from lhopt_env.benchmarks.suites import split_of
 
 FORMAT = 2
+# The speed-ups of a performance profile, from one end of a ladder to the other.
+THRESHOLDS = np.geomspace(1 / 8, 8, 49).tolist()
 LIBRARIES = (
     *("lhopt-env", "torch", "numpy", "gymnasium"),
-    *("schedulefree", "prodigyopt", "pytorch-optimizer", "optuna", "transformers"),
+    *("schedulefree", "prodigyopt", "pytorch-optimizer", "optuna", "transformers", "stable-baselines3", "sb3-contrib"),
 )
 
 
@@ -44,7 +50,10 @@ def _loss_ratios(runs: Sequence[Scored]) -> list[float]:
 
 @dataclass(frozen=True)
 class Entry:
-    """One method on one task. `step_time_ratio` is the time of its step over that of AdamW's."""
+    """One method on one task. `step_time_ratio` is the time of its step over that of AdamW's.
+
+    With several training seeds, `runs` holds the first one's on each scoring seed, then the second one's, and so on.
+    """
 
     settings: dict[str, Any]
     tuning_runs: int
@@ -65,6 +74,11 @@ class Entry:
     @property
     def diverged(self) -> int:
         return sum(run.outcome.loss is None for run in self.runs)
+
+    @property
+    def by_training_seed(self) -> list[list[Scored]]:
+        scored = len({run.seed for run in self.runs})
+        return [self.runs[first : first + scored] for first in range(0, len(self.runs), scored)]
 
 
 @dataclass(frozen=True)
@@ -124,6 +138,21 @@ class Comparison:
 
 
 @dataclass(frozen=True)
+class Aggregate:
+    """One method, with each training seed as one run on each task. A method that is not trained has a single run.
+
+    Attributes:
+        interquartile_mean: Of the speed-ups, in logs. This and `profile` leave out the tasks that have none.
+        policy_is_better: The probability that a run of the policy ends on a lower loss than one of this method.
+    """
+
+    method: str
+    interquartile_mean: Estimate | None
+    profile: aggregates.Profile | None
+    policy_is_better: Estimate | None
+
+
+@dataclass(frozen=True)
 class Results:
     title: str
     policy: dict[str, str] | None
@@ -131,6 +160,7 @@ class Results:
     summary: list[Summary]
     comparisons: list[Comparison]
     tasks: list[TaskResult]
+    over_training_seeds: list[Aggregate] = field(default_factory=list)
 
     def to_json(self) -> bytes:
         """An infinite loss or ratio, which means that a run diverged, is written as null."""
@@ -164,13 +194,15 @@ def _estimate(values: Sequence[Sequence[float]]) -> Estimate | None:
     return estimate([seeds for seeds in values if seeds])
 
 
-async def _entry(bench: Bench, task: str, name: str, timed: bool) -> Entry:
-    method, runner = METHODS[name], bench.runner
+async def _entry(benches: Sequence[Bench], task: str, name: str, timed: bool) -> Entry:
+    bench, method, runner = benches[0], METHODS[name], benches[0].runner
     seeds = bench.scoring_seeds(task, fresh=method.group == "instrument")
-    choice, timed = await method.plan(bench, task), timed and method.is_timed
-    outcomes = await runner.outcomes(choice.run, seeds, timed)
-    ladder = await bench.ladder(task, outcomes)
-    runs = [score(ladder, seed, outcome) for seed, outcome in zip(seeds, outcomes, strict=True)]
+    planned, timed = await asyncio.gather(*(method.plan(each, task) for each in benches)), timed and method.is_timed
+    # A method that does not read the policy's weights plans the same run for every training seed.
+    choice, distinct = planned[0], {each.run.key: each.run for each in planned}.values()
+    played = await asyncio.gather(*(runner.outcomes(run, seeds, timed) for run in distinct))
+    ladder = await bench.ladder(task, outcomes := [outcome for own in played for outcome in own])
+    runs = [score(ladder, seed, outcome) for seed, outcome in zip(cycle(seeds), outcomes)]
     seconds = ratio = None
     if timed:
         timing = await runner.timing(choice.run, seeds)
@@ -180,9 +212,11 @@ async def _entry(bench: Bench, task: str, name: str, timed: bool) -> Entry:
     return Entry(choice.run.settings, choice.tuning_runs, runs, speed_up, loss_ratio, seconds, ratio)
 
 
-async def judge_task(bench: Bench, task: str, methods: Sequence[str], timed: bool) -> TaskResult:
+async def judge_task(benches: Sequence[Bench], task: str, methods: Sequence[str], timed: bool) -> TaskResult:
+    """With a `Bench` for each training seed of the policy."""
+    bench = benches[0]
     _, entries = await asyncio.gather(
-        bench.ladder(task), asyncio.gather(*(_entry(bench, task, name, timed) for name in methods))
+        bench.ladder(task), asyncio.gather(*(_entry(benches, task, name, timed) for name in methods))
     )
     ladder = await bench.ladder(task, [run.outcome for entry in entries for run in entry.runs])
     about = bench.tasks[task]
@@ -223,7 +257,29 @@ def compare(tasks: Sequence[TaskResult]) -> list[Comparison]:
     comparisons = []
     for method, over in COMPARISONS:
         if method in tasks[0].methods and over in tasks[0].methods:
-            pairs = [zip(task.methods[method].speed_ups, task.methods[over].speed_ups, strict=True) for task in tasks]
+            pairs = [zip(task.methods[method].speed_ups, cycle(task.methods[over].speed_ups)) for task in tasks]
             if ratio := _estimate([[first / second for first, second in seeds] for seeds in pairs]):
                 comparisons.append(Comparison(method, over, ratio))
     return comparisons
+
+
+def over_training_seeds(tasks: Sequence[TaskResult]) -> list[Aggregate]:
+    def table(method: str, among: Sequence[TaskResult], value: Callable[[list[Scored]], float]) -> np.ndarray:
+        """`[training seeds, tasks]`."""
+        return np.array([[*map(value, task.methods[method].by_training_seed)] for task in among]).T
+
+    def lowness(method: str) -> np.ndarray:
+        return -table(method, tasks, lambda runs: typical_loss([run.outcome.loss for run in runs]))
+
+    rows, laddered = [], [task for task in tasks if task.no_speed_up is None]
+    for method in tasks[0].methods:
+        middle = profile = better = None
+        if laddered:
+            speed_ups = table(method, laddered, lambda runs: geometric_mean(run.speed_up or 1 for run in runs))
+            logs = astuple(aggregates.interquartile_mean(np.log(speed_ups)))
+            middle = Estimate(*(math.exp(log) for log in logs if log is not None))
+            profile = aggregates.profile(speed_ups, THRESHOLDS)
+        if method != "policy" and "policy" in tasks[0].methods:
+            better = aggregates.probability_of_improvement(lowness("policy"), lowness(method))
+        rows.append(Aggregate(method, middle, profile, better))
+    return rows

@@ -26,8 +26,8 @@ def show(estimate: Estimate | None, digits: int = 2) -> str:
         return NOTHING
     if estimate.value == math.inf:
         return "diverged"
-    interval = "" if estimate.low is None else f" ({estimate.low:.{digits}f} to {estimate.high:.{digits}f})"
-    return f"{estimate.value:.{digits}f}{interval}"
+    interval = "" if estimate.low is None else f" ({estimate.low:z.{digits}f} to {estimate.high:z.{digits}f})"
+    return f"{estimate.value:z.{digits}f}{interval}"
 
 
 def _worst(worst: WorstLoss | None) -> str:
@@ -104,6 +104,18 @@ def comparisons_table(results: Results) -> Table:
     return Table("Paired ratios of speed-ups", ["Method", "Over", "Ratio"], rows)
 
 
+def training_seeds_table(results: Results) -> Table:
+    rows = [
+        [METHODS[row.method].label, show(row.interquartile_mean), show(row.policy_is_better)]
+        for row in results.over_training_seeds
+    ]
+    headers = ["Method", "Interquartile mean of the speed-up", "P(the policy is better)"]
+    note = (
+        "Intervals of 95%, by a bootstrap of the training seeds within each task. They leave out the choice of tasks."
+    )
+    return Table("Over training seeds", headers, rows, [note])
+
+
 def task_table(task: TaskResult) -> Table:
     rows = [
         {
@@ -121,7 +133,8 @@ def task_table(task: TaskResult) -> Table:
 
 
 def overview(results: Results) -> list[Table]:
-    return [table for table in (summary_table(results), comparisons_table(results), tasks_table(results)) if table.rows]
+    tables = (make(results) for make in (summary_table, training_seeds_table, comparisons_table, tasks_table))
+    return [table for table in tables if table.rows]
 
 
 def _plain(text: str) -> str:
@@ -129,10 +142,12 @@ def _plain(text: str) -> str:
     return re.sub(r"([\\|<>`\[\]])", r"\\\1", "".join(c if c.isprintable() else " " for c in text))
 
 
-def as_markdown(results: Results) -> str:
-    parts = []
-    for table in overview(results):
-        rows = [[_plain(cell) for cell in row] for row in table.rows]
-        parts += [f"{table.title}:", tabulate(rows, table.headers, "github", disable_numparse=True)]
-        parts += ["\n".join(map(_plain, table.notes))] if table.notes else []
+def markdown(table: Table) -> str:
+    rows = [[_plain(cell) for cell in row] for row in table.rows]
+    parts = [f"{table.title}:", tabulate(rows, table.headers, "github", disable_numparse=True)]
+    parts += ["\n".join(map(_plain, table.notes))] if table.notes else []
     return "\n\n".join(parts)
+
+
+def as_markdown(results: Results) -> str:
+    return "\n\n".join(map(markdown, overview(results)))

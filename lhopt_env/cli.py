@@ -26,6 +26,13 @@ COMMANDS = {
         "Run a policy on a task, beside the uncontrolled run.",
     ),
     "bench": ("lhopt_env.benchmarks.command", "BenchSettings", "bench", "Measure a policy against tuned optimisers."),
+    "baselines": (
+        "lhopt_env.benchmarks.baselines",
+        "BaselineSettings",
+        "baselines",
+        "Train and score the baselines of LHOptMini-v0, and your agent beside them.",
+    ),
+    "record": ("lhopt_env.agents.record", "RecordSettings", "record", "Write episodes as a Minari data set."),
 }
 _POSITIONAL = {"run": "task"}
 _OWN_FOLDERS = (

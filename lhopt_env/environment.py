@@ -1,4 +1,4 @@
-"""The Gymnasium environment behind `LHOpt-v0` and `LHOpt-v1`."""
+"""The Gymnasium environment behind every id."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ def check_render_mode(render_mode: str | None) -> str | None:
 class LHOptEnv(gym.Env[np.ndarray, np.ndarray]):
     """A real PyTorch training job, whose hyperparameters the agent moves a few dozen times on the way.
 
-    The keywords are the fields of `EnvSettings`. With their defaults, which are those of `LHOpt-v0`:
+    The keywords are the fields of `EnvSettings`. With those of `LHOpt-v0`:
 
     ## Actions
 
@@ -67,6 +67,11 @@ class LHOptEnv(gym.Env[np.ndarray, np.ndarray]):
         return self._spaces.neutral
 
     @property
+    def task_names(self) -> list[str]:
+        """The tasks and families that episodes are drawn from, for `reset(options={"task": name})`."""
+        return self._launcher.task_names
+
+    @property
     def policy_settings(self) -> dict[str, Any]:
         """The `settings` of an agent that is trained here."""
         return for_agent(self.settings)
@@ -74,9 +79,10 @@ class LHOptEnv(gym.Env[np.ndarray, np.ndarray]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[np.ndarray, dict[str, Any]]:
+        name = self._launcher.chosen_by(options)
         super().reset(seed=seed)
-        self._run, self._history = None, []
-        self._run = self._launcher.single(episode_seed(seed, self.np_random))
+        self._run, self._history, seed = None, [], episode_seed(seed, self.np_random)
+        self._run = self._launcher.single(seed, self._launcher.draw(seed, name))
         return self._report(self._run)
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
@@ -103,7 +109,7 @@ class LHOptEnv(gym.Env[np.ndarray, np.ndarray]):
     def _report(self, run: Run) -> tuple[np.ndarray, dict[str, Any]]:
         info = run.infos()[0]
         if self.render_mode:
-            self._history.append(info | {"hyperparameters": dict(info["hyperparameters"])})
+            self._history.append(info | {"hyperparameters": dict(info["hyperparameters"]), "rates": run.rates()[0]})
         return run.observe()[0], info
 
     def render(self) -> np.ndarray | None:

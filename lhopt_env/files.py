@@ -3,6 +3,7 @@
 import os
 import tempfile
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
 
 
@@ -17,6 +18,16 @@ def write_atomically(path: Path, content: bytes) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def check_new(out: Path, names: Iterable[str], overwrite: bool) -> None:
+    """Of the files that a command is going to write in its --out."""
+    for path in (out / name for name in names):
+        if path.is_dir():
+            raise IsADirectoryError(f"{path} is a folder. Choose another --out.")
+        if path.exists() and not overwrite:
+            raise FileExistsError(f"{path} already exists. Choose another --out, or pass --overwrite.")
+    check_writable(out, "--out")
 
 
 def check_writable(folder: Path, purpose: str) -> None:

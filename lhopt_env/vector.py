@@ -11,33 +11,22 @@ from lhopt_env.env.population import Population
 from lhopt_env.env.saved import Saved
 from lhopt_env.env.settings import PopulationSettings
 from lhopt_env.environment import LHOptEnv, check_render_mode
-from lhopt_env.names import unknown
-
-_MODES = (AutoresetMode.NEXT_STEP.value, AutoresetMode.SAME_STEP.value)
 
 
 class LHOptVectorEnv(VectorEnv):
     """`num_envs` members with seeds of their own. The keywords are the fields of `PopulationSettings`.
 
-    By default a member is reset in the step that ends its episode, with its last values in `final_obs` and
-    `final_info`. With `autoreset_mode=AutoresetMode.NEXT_STEP` it is reset in the step after, as wrappers expect.
+    With `autoreset_mode=AutoresetMode.NEXT_STEP` a member is reset in the step after its episode ends, as wrappers
+    expect. With `SAME_STEP` it is reset at once, with its last values in `final_obs` and `final_info`.
     """
 
-    metadata = LHOptEnv.metadata | {"autoreset_mode": AutoresetMode.SAME_STEP}
+    metadata = LHOptEnv.metadata | {"autoreset_mode": AutoresetMode.NEXT_STEP}
 
-    def __init__(
-        self,
-        num_envs: int = 1,
-        render_mode: str | None = None,
-        autoreset_mode: AutoresetMode | str | None = None,
-        **settings: Any,
-    ) -> None:
+    def __init__(self, num_envs: int = 1, render_mode: str | None = None, **settings: Any) -> None:
         self.num_envs, self.render_mode = num_envs, check_render_mode(render_mode)
-        name = autoreset_mode or self.metadata["autoreset_mode"]
-        if (name := getattr(name, "value", name)) not in _MODES:
-            raise unknown("autoreset mode for a population", name, _MODES)
-        self.metadata = self.metadata | {"autoreset_mode": (mode := AutoresetMode(name))}
-        self._population = Population(num_envs, PopulationSettings.parse(**settings), render_mode is not None, mode)
+        parsed = PopulationSettings.parse(**settings)
+        self.metadata = self.metadata | {"autoreset_mode": (mode := AutoresetMode(parsed.autoreset_mode))}
+        self._population = Population(num_envs, parsed, render_mode is not None, mode)
         spaces, self.settings = self._population.spaces, self._population.settings
         self.single_observation_space, self.single_action_space = spaces.observation, spaces.action
         self.observation_space = batch_space(spaces.observation, num_envs)
@@ -49,6 +38,10 @@ class LHOptVectorEnv(VectorEnv):
         """One member's action that changes nothing."""
         return self._population.spaces.neutral
 
+    @property
+    def task_names(self) -> list[str]:
+        return self._population.task_names
+
     def reset(
         self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
     ) -> tuple[np.ndarray, dict[str, Any]]:
@@ -57,7 +50,8 @@ class LHOptVectorEnv(VectorEnv):
         if isinstance(seed, int):
             super().reset(seed=seed)
             seed = range(seed, seed + self.num_envs)
-        observations, infos = self._population.reset([None] * self.num_envs if seed is None else seed)
+        seeds = [None] * self.num_envs if seed is None else seed
+        observations, infos = self._population.reset(seeds, [options] * self.num_envs)
         return observations, _columns(infos)
 
     def step(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
@@ -89,17 +83,11 @@ class LHOptVectorEnv(VectorEnv):
         return tuple(self._population.frames()) if self.render_mode else None
 
 
-class NextStepVectorEnv(LHOptVectorEnv):
-    """That of `LHOpt-v1`, whose default is Gymnasium's own."""
-
-    metadata = LHOptEnv.metadata | {"autoreset_mode": AutoresetMode.NEXT_STEP}
-
-
 def _columns(infos: list[dict[str, Any]]) -> dict[str, Any]:
-    """Gymnasium's layout of infos. Only "validation_loss" can be missing from some."""
+    """Gymnasium's layout of infos. Only "validation_loss", "score" and "task" can be missing from some."""
     columns: dict[str, Any] = {}
-    for key, example in max(infos, key=len).items():
-        values = [info.get(key, 0.0) for info in infos]
+    for key, example in {key: value for info in infos for key, value in info.items()}.items():
+        values = [info[key] if key in info else type(example)() for info in infos]
         columns[key] = _columns(values) if isinstance(example, dict) else np.array(values)
         columns[f"_{key}"] = np.array([key in info for info in infos])
     return columns

@@ -9,12 +9,12 @@ LARGEST_NOISE_SCALE = 1e3
 
 
 def ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
-    return np.divide(top, bottom, out=np.zeros_like(top, dtype=float), where=bottom > 0)
+    return np.divide(top, bottom, out=np.zeros(np.shape(top)), where=bottom > 0)
 
 
 def log_ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
     quotient = ratio(top, bottom)
-    return np.log(quotient, out=np.zeros_like(quotient), where=quotient > 0)
+    return np.log(quotient, out=np.zeros(quotient.shape), where=quotient > 0)
 
 
 def log_noise_scale(s: Sums) -> np.ndarray:

@@ -225,7 +225,7 @@ def _entries(tracker: Tracker, labels: Mapping[str, Sequence[str]]) -> list[str]
 
 def _read(tracker: Tracker, snapshot: Snapshot, labels: Mapping[str, Sequence[str]]) -> np.ndarray:
     value = np.asarray(tracker.function(snapshot))
-    shape = (len(snapshot.first_ww), *(len(labels[axis]) for axis in tracker.axes))
+    shape = (len(snapshot.first_ww), *map(len, map(labels.__getitem__, tracker.axes)))
     if value.shape != shape:
         axes = ", ".join(("members", *tracker.axes))
         raise ValueError(f"Tracker {tracker.name!r} returned shape {value.shape}, not {shape} ({axes}).")
@@ -252,13 +252,14 @@ class Observation:
             unscoped = replace(tracker, axes=tuple(axis for axis in tracker.axes if axis != "scopes"))
             self._row += [(name, tracker.limit) for name in _entries(unscoped, own)]
         self.row_names = tuple(name for name, _ in self._row)
+        self._limits = [np.array([limit for _, limit in part], dtype=np.float32) for part in (self._run, self._row)]
 
     def names(self, rows: int) -> list[str]:
         return [name for name, _ in self._run] + [f"tensor-{i}/{name}" for i in range(rows) for name in self.row_names]
 
     def limits(self, rows: int) -> np.ndarray:
-        run, row = (np.array([limit for _, limit in part], dtype=np.float32) for part in (self._run, self._row))
-        return np.concatenate([run, np.tile(row, rows)])
+        run, row = self._limits
+        return np.concatenate([run, *[row] * rows])
 
     def __call__(
         self, snapshot: Snapshot, of_tensors: Snapshot | None = None, present: np.ndarray | None = None

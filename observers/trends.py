@@ -50,24 +50,19 @@ class Series:
 
     @property
     def mean(self) -> np.ndarray:
-        return np.where(self.state.count > 0, ratio(self.state.total, self.state.count), self.state.last)
+        state = self.state
+        return np.divide(state.total, state.count, out=state.last.copy(), where=state.count > 0)
 
-    @property
-    def first(self) -> np.ndarray:
-        return np.where(self.state.windows > 0, self.state.first, self.mean)
-
-    @property
-    def last(self) -> np.ndarray:
-        return np.where(self.state.windows > 0, self.state.last, self.mean)
-
-    @property
-    def deviation(self) -> np.ndarray:
-        return np.sqrt(np.maximum(ratio(self.state.squares, self.state.count) - self.mean**2, 0))
+    def means(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Of the first window, of the last one and of this one."""
+        state, mean, earlier = self.state, self.mean, self.state.windows > 0
+        return np.where(earlier, state.first, mean), np.where(earlier, state.last, mean), mean
 
     def next_window(self, rows: np.ndarray) -> None:
-        state, mean, first = self.state, self.mean, self.first
-        state.first[rows], state.last[rows] = first[rows], mean[rows]
-        state.rise[rows] = np.maximum(state.rise, mean - first)[rows]
+        state, (first, _, mean) = self.state, self.means()
+        for kept, value in ((state.first, first), (state.last, mean)):
+            np.copyto(kept, value, where=rows)
+        np.maximum(state.rise, mean - first, out=state.rise, where=rows)
         state.windows += rows & (state.count > 0)
         state.count[rows] = state.total[rows] = state.squares[rows] = 0
 
@@ -97,15 +92,22 @@ class Trends:
             series.next_window(rows)
 
     def readings(self) -> dict[str, np.ndarray]:
-        loss, validation, norm = self.loss.mean, self.validation.mean, self.log_norm.mean
-        return {
-            "loss-trend": relative_change(loss, self.loss.last),
-            "loss-fall": relative_change(self.loss.first, loss),
-            "validation-trend": relative_change(validation, self.validation.last),
-            "validation-fall": relative_change(self.validation.first, validation),
-            "validation-gap": relative_change(validation, loss) * (self.validation.seen & self.loss.seen),
-            "gradient-trend": norm - self.log_norm.last,
-            "gradient-fall": self.log_norm.first - norm,
-            "gradient-drop": np.maximum(self.log_norm.first + self.log_norm.state.rise - norm, 0),
-            "gradient-spread": self.log_norm.deviation,
+        first_loss, last_loss, loss = self.loss.means()
+        first_validation, last_validation, validation = self.validation.means()
+        first_norm, last_norm, norm = self.log_norm.means()
+        pairs = {
+            "loss-trend": (loss, last_loss),
+            "loss-fall": (first_loss, loss),
+            "validation-trend": (validation, last_validation),
+            "validation-fall": (first_validation, validation),
+            "validation-gap": (validation, loss),
+        }
+        changes = dict(zip(pairs, relative_change(*np.array([*pairs.values()]).swapaxes(0, 1)), strict=True))
+        changes["validation-gap"] *= self.validation.seen & self.loss.seen
+        norms = self.log_norm.state
+        return changes | {
+            "gradient-trend": norm - last_norm,
+            "gradient-fall": first_norm - norm,
+            "gradient-drop": np.maximum(first_norm + norms.rise - norm, 0),
+            "gradient-spread": np.sqrt(np.maximum(ratio(norms.squares, norms.count) - norm**2, 0)),
         }

@@ -13,8 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lhopt_env.attach import saved_run
+from lhopt_env.attach import history, saved_run
 from lhopt_env.attach.evaluation import Evaluation
+from lhopt_env.attach.explanation import explain
 from lhopt_env.attach.groups import Ascent, Display, flattened, params_of, with_options
 from lhopt_env.attach.health import trouble
 from lhopt_env.attach.interrupts import Uninterrupted
@@ -79,8 +80,8 @@ class LHOpt(torch.optim.Optimizer):
 
     Attributes:
         history: An entry per decision: its "step" and "progress", the "loss" of the window before it, the
-            "observation", the "moves" (log-factors) and the "hyperparameters" that they led to. In a validated run
-            also the latest "validation" loss.
+            "observation", the "moves" (log-factors) and the "hyperparameters" that they led to. Each tensor's rate
+            in force is its entry of "rates" times "schedule". A validated run adds the latest "validation" loss.
     """
 
     # A GradScaler then calls `step` on overflow too, so that the step counts and the buffers are restored.
@@ -346,30 +347,21 @@ class LHOpt(torch.optim.Optimizer):
             validation = self._evaluation.before_decision()
         if group is not None:
             core.trends.loss.pool(group.ranks)
-        observation, rows = core.observe()[0], core.hyper.rows.count
-        moves = np.zeros(len(self.settings.actions) + rows * len(self.settings.tensor_actions))
+        observation = core.observe()[0]
+        moves = np.zeros(core.hyper.count_actions())
         if self.policy is not None and not core.blind[0]:
             moves = np.asarray(self.policy.act(observation), dtype=float)
             if group is not None:
                 # A policy may draw random numbers, and machines may round differently.
                 moves = group.ranks.first(moves)
-        loss = self._window_loss()
-        core.decide(moves[None], _ONLY)
-        self.history.append(
-            {
-                "step": int(core.clock.state.steps[0]),
-                "progress": float(core.clock.progress[0]),
-                "loss": loss,
-                "observation": dict(zip(core.statistics.layout.names(rows), observation.tolist(), strict=True)),
-                "moves": moves.tolist(),
-                "hyperparameters": self.hyperparameters,
-                **validation,
-            }
-        )
-        ascending = any(group.get("maximize") for group in self.param_groups)
-        if _GOING_BADLY not in self._warned and (found := trouble(self.history, self.policy, ascending)):
+        self.history.append(history.decide(core, observation, moves) | validation)
+        if _GOING_BADLY not in self._warned and (found := trouble(self.history, self.policy, self._ascending)):
             self._warned.add(_GOING_BADLY)
             self._warn_once(f"{_GOING_BADLY}: {found}.")
+
+    @property
+    def _ascending(self) -> bool:
+        return any(group.get("maximize") for group in self.param_groups)
 
     @contextmanager
     @_unwrapped
@@ -437,10 +429,6 @@ class LHOpt(torch.optim.Optimizer):
             self._finish() if self.finished else self._leave_model(self._evaluation.inside)
             self._after_change()
 
-    def _window_loss(self) -> float | None:
-        series = self._core.trends.loss
-        return float(series.mean[0]) if series.seen[0] else None
-
     def start_epoch(self) -> None:
         """Starts the count of invalid steps in a row again."""
         self._core.invalid.start_epoch(_ONLY)
@@ -477,16 +465,17 @@ class LHOpt(torch.optim.Optimizer):
     @property
     def hyperparameters(self) -> dict[str, float]:
         """The current value for each action, before the base schedule."""
-        return {name: value[0].item() for name, value in self._core.hyper.report().items()}
+        return history.hyperparameters(self._core)
+
+    def explain(self) -> str:
+        """A short text: the rates in force, what was moved most and why, skipped steps, and any sign of trouble."""
+        return explain(self._core, self.history, self.skips, self.policy, self._ascending)
 
     def plot(self) -> "Figure":
-        """The loss and the hyperparameters so far, as a matplotlib figure."""
+        """The loss, each tensor's rate in force and the other hyperparameters so far, as a matplotlib figure."""
         from lhopt_env.plots import draw
 
-        # A decision's values hold until the next one.
-        ends = [entry["step"] for entry in self.history[1:]] + [int(self._core.clock.state.steps[0])]
-        losses = [entry["loss"] for entry in self.history[1:]] + [self._window_loss()]
-        windows = [e | {"steps": end, "loss": value} for e, end, value in zip(self.history, ends, losses, strict=False)]
+        windows = history.windows(self._core, self.history)
         return draw({"LHOpt": windows}, [action.name for action in self.settings.run_actions])
 
     @_unwrapped

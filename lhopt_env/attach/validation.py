@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from lhopt_env.attach.modes import evaluated, in_mode
+from lhopt_env.generators import GLOBAL_GENERATORS
 from lhopt_env.observers.ranks import Ranks
 from lhopt_env.observers.shards import is_sharded
 from lhopt_env.signatures import check_takes_no_arguments
@@ -70,7 +71,7 @@ class Validator:
 
     def __call__(self, device: torch.device) -> float:
         def validate() -> float:
-            with _undisturbed(self._model, device):
+            with GLOBAL_GENERATORS, _undisturbed(self._model, device):
                 return as_number(self._function())
 
         began, value = time.perf_counter(), evaluated(validate)

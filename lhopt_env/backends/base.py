@@ -9,7 +9,7 @@
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 
 import numpy as np
@@ -17,9 +17,9 @@ from torch import Tensor, nn
 
 from lhopt_env.optim.average import Average
 from lhopt_env.optim.core import InnerOptimizer
+from lhopt_env.optim.invalid.guard import Skip
 from lhopt_env.optim.params import Gradients, Param
 from lhopt_env.optim.rules.base import Kernels
-from lhopt_env.tasks.randomness import Randomness
 
 
 class CannotStack(Exception):
@@ -35,7 +35,7 @@ class Backend(ABC):
     """One member's, for its structure."""
     kernels: Kernels
     """How the optimiser's functions run on these weights."""
-    randomness: Randomness
+    randomness: AbstractContextManager[None]
     """To be entered around training steps."""
 
     @abstractmethod
@@ -75,6 +75,11 @@ class Backend(ABC):
     @abstractmethod
     def diagnosis(self) -> str:
         """What is known of the latest skipped step."""
+
+    @property
+    def skips(self) -> Sequence[Skip]:
+        """The latest skipped steps. A stack does not record them."""
+        return ()
 
     def restart(self, member: int, seed: int) -> None:
         """Gives one of several members the weights and the batches of a new episode."""

@@ -12,7 +12,7 @@ from lhopt_env.backends.base import Backend
 from lhopt_env.observers.inputs import Inputs
 from lhopt_env.optim.average import Average
 from lhopt_env.optim.core import InnerOptimizer
-from lhopt_env.optim.invalid.guard import StepGuard
+from lhopt_env.optim.invalid.guard import Skip, StepGuard
 from lhopt_env.optim.invalid.scaling import OwnScaler
 from lhopt_env.optim.master_weights import MasterWeights
 from lhopt_env.optim.params import Gradients, model_params
@@ -49,6 +49,10 @@ class Single(Backend):
     @property
     def diagnosis(self) -> str:
         return str(self._guard.skips[-1]) if self._guard.skips else ""
+
+    @property
+    def skips(self) -> list[Skip]:
+        return self._guard.skips
 
     def gradients(self, active: np.ndarray) -> tuple[Gradients, np.ndarray]:
         for parameter in self._parameters:

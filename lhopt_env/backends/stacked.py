@@ -33,7 +33,7 @@ from lhopt_env.optim.rules.base import PLAIN
 from lhopt_env.optim.settings import OptimSettings
 from lhopt_env.tasks.copying import Memo, copy_only
 from lhopt_env.tasks.feeds import Unstacked, make_feed, signature
-from lhopt_env.tasks.job import build_model, compute_loss
+from lhopt_env.tasks.job import around_loss, build_model, compute_loss
 from lhopt_env.tasks.randomness import Purpose, Randomness, stream
 from lhopt_env.tasks.task import Task
 
@@ -88,9 +88,9 @@ class Stacked(Backend):
         self.members, self.shared, self._task, self._device = len(seeds), shared, task, device
         self._seeds = [seeds[0]] * self.members if shared else list(seeds)
         self._steers_dropout = "dropout" in settings.moved
-        self.randomness = Randomness(seeds[0], Purpose.MODEL, device)
-        with self.randomness:
+        with (randomness := Randomness(seeds[0], Purpose.MODEL, device)):
             self.model = build_model(task, device)
+        self.randomness = around_loss(task, lambda: randomness)
         self._inputs = Inputs(self.model) if "inputs" in settings.needs else None
         # It is never run, so its description changes only with what lies outside it.
         self._template = self._build(seeds[0])

@@ -42,24 +42,29 @@ class Cohort:
         self._generators = [seeding.np_random()[0] for _ in range(size)]
         self._runs: list[Run] = []
         """One run of all members, or one for each."""
-        self._in_first_episode = np.zeros(size, dtype=bool)
+        self._in_first_episode, self._decisions = np.zeros(size, dtype=bool), np.zeros(size, dtype=int)
 
     def __deepcopy__(self, memo: Memo) -> Self:
-        return copy_only(self, memo, "_generators", "_runs", "_in_first_episode")
+        return copy_only(self, memo, "_generators", "_runs", "_in_first_episode", "_decisions")
 
-    def reset(self, seeds: Sequence[int | None]) -> None:
+    def reset(self, seeds: Sequence[int | None], task: str | None = None, compared: bool = False) -> None:
+        """Members that are to be `compared` share their weights and batches, unless the settings say otherwise."""
         for member, seed in enumerate(seeds):
             if seed is not None:
                 self._generators[member] = seeding.np_random(seed)[0]
         drawn = [episode_seed(seed, generator) for seed, generator in zip(seeds, self._generators, strict=True)]
         # Dropped first, so that two stacks are never held at once.
         self._runs = []
-        self._runs = self._launcher.cohort(drawn, self._settings.shared, self._settings.stack)
-        self._in_first_episode[:] = True
+        shared = compared if self._settings.shared is None else self._settings.shared
+        self._runs = self._launcher.cohort(drawn, shared, self._settings.stack, task)
+        self._in_first_episode[:], self._decisions[:] = True, 0
 
     def report(self) -> Report:
         observations = np.concatenate([run.observe() for run in self._runs])
         return observations, [info for run in self._runs for info in run.infos()]
+
+    def rates(self) -> list[dict[str, float]]:
+        return [rates for run in self._runs for rates in run.rates()]
 
     @property
     def _ended(self) -> np.ndarray:
@@ -75,6 +80,7 @@ class Cohort:
 
     def _restart(self, rows: np.ndarray) -> None:
         seeds = {m: episode_seed(None, self._generators[m]) for m in np.flatnonzero(rows).tolist()}
+        self._decisions[rows] = 0
         if self._runs[0].members > 1:
             self._runs[0].restart(seeds)
         else:
@@ -84,13 +90,17 @@ class Cohort:
     def step(self, moves: np.ndarray, mode: AutoresetMode) -> Transition:
         waiting, was_over = self._ended, not self._in_first_episode.any()
         rewards = np.concatenate([run.advance(own) for run, own in self._by_run(moves)])
+        self._decisions += ~waiting
+        going_on = ~self._ended
+        self._stop(timed_out := going_on & (self._decisions >= (self._settings.max_episode_steps or np.inf)))
         if mode is AutoresetMode.DISABLED:
             (observations, infos), nobody = self.report(), np.zeros(self.size, dtype=bool)
             return Transition(observations, rewards, self._ended, nobody, nobody, infos, {})
-        terminated = self._ended & ~waiting
-        self._in_first_episode &= ~terminated
+        terminated = ~going_on & ~waiting
+        self._in_first_episode &= ~(terminated | timed_out)
         over = not self._in_first_episode.any()
-        self._stop(truncated := ~self._ended & over)
+        self._stop(overtaken := ~self._ended & over)
+        truncated = timed_out | overtaken
         observations, infos = self.report()
         same_step = mode is AutoresetMode.SAME_STEP
         restarted = terminated | truncated if same_step else waiting
@@ -117,4 +127,5 @@ class Cohort:
             self._runs[0].copy_member(source, target)
         else:
             self._runs[target] = copy.deepcopy(self._runs[source])
+        self._decisions[target] = self._decisions[source]
         self._in_first_episode[target] |= self._in_first_episode[source]

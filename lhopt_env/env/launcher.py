@@ -1,7 +1,8 @@
 """Starts runs: draws the task, and chooses the back end."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,11 +15,13 @@ from lhopt_env.backends.memory import check_fits
 from lhopt_env.backends.single import Single
 from lhopt_env.backends.stacked import Stacked
 from lhopt_env.env.run import Run, count_tensors, with_gradients
+from lhopt_env.env.scores import reference_for
 from lhopt_env.env.settings import EnvSettings
 from lhopt_env.optim.core import InnerOptimizer
+from lhopt_env.tasks.family import Family
 from lhopt_env.tasks.job import build_model
 from lhopt_env.tasks.randomness import Purpose, Randomness
-from lhopt_env.tasks.registry import draw, task_source
+from lhopt_env.tasks.registry import by_name, draw, task_source
 from lhopt_env.tasks.task import Task
 
 # The rows for tasks that are drawn, unless `tensors` is set. No built-in family has more.
@@ -33,7 +36,7 @@ class Launcher:
     @with_gradients
     def __init__(self, settings: EnvSettings) -> None:
         self.settings, self.device = settings, torch.device(settings.device)
-        self.source = task_source(settings.task)
+        self.use_tasks(settings.tasks)
         faster = {"cpu": Compiled, "cuda": CudaGraphed} if settings.compile else {}
         self._stack: type[Stacked] = faster.get(self.device.type, Stacked)
         self._graphs = GraphCache()
@@ -48,9 +51,29 @@ class Launcher:
             self.settings = settings.for_tensors(count_tensors(backend))
             InnerOptimizer(backend.params, 1, task.steps, self.settings, backend.model)
 
+    def use_tasks(self, tasks: Any) -> None:
+        self.source = task_source(tasks)
+        self._entries, self._sources = by_name(tasks), dict[str, Task | Family]()
+
+    @property
+    def task_names(self) -> list[str]:
+        return list(self._entries)
+
+    def chosen_by(self, options: Mapping[str, Any] | None) -> str | None:
+        """The name of the task that the options of `reset` ask for."""
+        if not isinstance(options, Mapping | None):
+            raise ValueError(f"The options of reset must be a dict, as in {{'task': name}}, not {options!r:.80}.")
+        for key in (options or {}).keys() - {"task"}:
+            raise ValueError(f"Unknown option {key!r} of reset. Choose from: task.")
+        if (name := (options or {}).get("task")) is not None and name not in self.task_names:
+            raise ValueError(f"This environment has no task {name!r:.80}. Choose from: {', '.join(self.task_names)}.")
+        return name
+
     @with_gradients
-    def draw(self, seed: int) -> Task:
-        return draw(self.source, seed)
+    def draw(self, seed: int, name: str | None = None) -> Task:
+        if name is not None and name not in self._sources:
+            self._sources[name] = task_source(self._entries[name])
+        return draw(self.source if name is None else self._sources[name], seed)
 
     @with_gradients
     def check_fits(self, members: int, task: Task) -> None:
@@ -63,17 +86,18 @@ class Launcher:
     @with_gradients
     def single(self, seed: int, task: Task | None = None) -> Run:
         task, settings = self.settings.adapt(task or self.draw(seed))
-        return Run(task, Single(task, seed, self.device, settings), settings)
+        return Run(task, Single(task, seed, self.device, settings), settings, reference_for(task, settings))
 
     @with_gradients
-    def cohort(self, seeds: Sequence[int], shared: bool, stack: bool = True) -> list[Run]:
+    def cohort(self, seeds: Sequence[int], shared: bool, stack: bool = True, name: str | None = None) -> list[Run]:
         """Runs for `seeds`, in order, on the first seed's task: one run of them all if they can be stacked."""
-        drawn = self.draw(seeds[0])
+        drawn = self.draw(seeds[0], name)
         self.check_fits(len(seeds), drawn)
         if stack and not self.settings.debug and len(seeds) > 1:
             task, settings = self.settings.adapt(drawn)
             try:
-                return [Run(task, self._stack(task, seeds, self.device, shared, self._graphs, settings), settings)]
+                backend = self._stack(task, seeds, self.device, shared, self._graphs, settings)
+                return [Run(task, backend, settings, reference_for(task, settings))]
             except CannotStack as reason:
                 if str(reason) not in self._warned:
                     message = f"The model of {task.name!r} cannot be stacked, so its members run one by one: {reason}."

@@ -13,7 +13,6 @@ from lhopt_env.env.launcher import Launcher
 from lhopt_env.env.saved import Saved
 from lhopt_env.env.settings import PopulationSettings
 from lhopt_env.env.spaces import Spaces
-from lhopt_env.tasks.registry import task_source
 from lhopt_env.tasks.task import Task
 
 MOST_MEMBERS = 1_000_000
@@ -34,7 +33,9 @@ class Population:
         launcher.check_fits(members, launcher.draw(0))
         # A stack that outgrows the processor's cache is slower per member; a GPU wants all the work at once.
         one_task = members if launcher.device.type != "cpu" else 64
-        most = settings.cohort_size or (one_task if isinstance(launcher.source, Task) else 32)
+        # Tests take episodes as independent, which those on one task are not.
+        drawn = 1 if settings.split == "test" else 32
+        most = settings.cohort_size or (one_task if isinstance(launcher.source, Task) else drawn)
         self.cohort_rows = np.array_split(np.arange(members), math.ceil(members / most))
         self._cohorts = [Cohort(launcher, settings, len(rows)) for rows in self.cohort_rows]
         self._started = False
@@ -45,25 +46,34 @@ class Population:
         """As they were given, with `tensors` filled in."""
         return self._launcher.settings
 
+    @property
+    def task_names(self) -> list[str]:
+        return self._launcher.task_names
+
     def configure(self, settings: PopulationSettings) -> None:
         """For the episodes that begin from now on. The spaces must stay as they are."""
-        self._launcher.source = task_source(settings.task)
+        self._launcher.use_tasks(settings.tasks)
         self._launcher.settings = settings.model_copy(update={"tensors": self.settings.tensors})
 
-    def reset(self, seeds: Sequence[int | None]) -> Report:
+    def reset(self, seeds: Sequence[int | None], options: Sequence[Any] = (), compared: bool = False) -> Report:
+        """With the options of `reset` for each member, if there are any. `compared` is as in `Cohort.reset`."""
         if len(seeds) != self.members:
             raise ValueError(f"There are {len(seeds)} seeds for {self.members} members. Give one each, or one in all.")
+        tasks = [self._launcher.chosen_by(each) for each in options or [None] * self.members]
+        if any(tasks[row] != tasks[rows[0]] for rows in self.cohort_rows for row in rows):
+            raise ValueError("The members of a cohort share a task. To give each its own, pass cohort_size=1.")
         for cohort, rows in zip(self._cohorts, self.cohort_rows, strict=True):
-            cohort.reset([seeds[row] for row in rows])
+            cohort.reset([seeds[row] for row in rows], tasks[rows[0]], compared)
         self._started = True
         observations, infos = self.report()
         if self._histories is not None:
-            self._histories = [[info] for info in infos]
+            self._histories = [[info] for info in self._with_rates(infos)]
         return observations, infos
 
     def reset_cohort(self, index: int) -> Report:
+        """For members that are compared."""
         cohort = self._cohorts[index]
-        cohort.reset([None] * cohort.size)
+        cohort.reset([None] * cohort.size, compared=True)
         if self._histories is not None:
             for member in self.cohort_rows[index]:
                 self._histories[member] = []
@@ -72,6 +82,10 @@ class Population:
     def report(self) -> Report:
         observations, infos = zip(*(cohort.report() for cohort in self._cohorts), strict=True)
         return np.concatenate(observations), [info for part in infos for info in part]
+
+    def _with_rates(self, infos: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        rates = (each for cohort in self._cohorts for each in cohort.rates())
+        return [info | {"rates": each} for info, each in zip(infos, rates, strict=True)]
 
     def _check_started(self) -> None:
         if not self._started:
@@ -86,10 +100,9 @@ class Population:
         pairs = zip(parts, self.cohort_rows, strict=True)
         finals = {int(rows[member]): final for part, rows in pairs for member, final in part.finals.items()}
         *arrays, restarted = (np.concatenate([part[field] for part in parts]) for field in range(5))
-        for member, history in enumerate(self._histories or ()):
-            if restarted[member]:
-                history.clear()
-            history.append(infos[member])
+        if self._histories is not None:
+            for history, info, begun in zip(self._histories, self._with_rates(infos), restarted, strict=True):
+                history[:] = [info] if begun else [*history, info]
         return Transition._make((*arrays, restarted, infos, finals))
 
     def copy_member(self, source: int, target: int) -> None:
@@ -117,7 +130,7 @@ class Population:
             raise ValueError(f"This snapshot is of a population with {mode}, not {self._mode}.")
         self._cohorts, self._started = cohorts, True
         if self._histories is not None:
-            self._histories = histories or [[info] for info in self.report()[1]]
+            self._histories = histories or [[info] for info in self._with_rates(self.report()[1])]
 
     def frames(self) -> list[np.ndarray]:
         from lhopt_env.plots import frame

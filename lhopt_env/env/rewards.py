@@ -17,9 +17,12 @@ class Outcome(NamedTuple):
     progress: float
     done: bool
     diverged: bool
+    neutral: float = 0.0
+    best: float = 1.0
+    """This and `neutral` are the `gain` at which a score is 1 and 0, where the task has references."""
 
 
-def score(outcome: Outcome) -> float:
+def log_fall(outcome: Outcome) -> float:
     """log(first / loss), and no less than the floor.
 
     So that a loss may be zero or negative, log x stands for sign(x) log(1 + |x| / d), with d = 1e-9 |first|. It rises
@@ -34,12 +37,28 @@ def score(outcome: Outcome) -> float:
 
 def log_loss(outcome: Outcome) -> float:
     """The fall in log loss over the window."""
-    return score(outcome) - outcome.paid
+    return log_fall(outcome) - outcome.paid
 
 
 def terminal(outcome: Outcome) -> float:
     """The whole fall at the end, which saves evaluating the model on the way."""
-    return score(outcome) if outcome.done else 0.0
+    return log_fall(outcome) if outcome.done else 0.0
 
 
-REWARDS: dict[str, Callable[[Outcome], float]] = {"log-loss": log_loss, "terminal": terminal}
+def gain(fall: float) -> float:
+    """The part of a `log_fall` that is scored. Whoever ends above the first loss would keep the starting weights."""
+    return max(fall, 0.0)
+
+
+def score_so_far(outcome: Outcome) -> float:
+    """0 where the neutral action ends and 1 where the best fixed setting does. The 0 is reached evenly over the run."""
+    share = 1.0 if outcome.done else outcome.progress
+    return (gain(log_fall(outcome)) - share * outcome.neutral) / (outcome.best - outcome.neutral)
+
+
+def score(outcome: Outcome) -> float:
+    """The rise in the score over the window, so that the return is the score."""
+    return score_so_far(outcome) - outcome.paid
+
+
+REWARDS: dict[str, Callable[[Outcome], float]] = {"log-loss": log_loss, "terminal": terminal, "score": score}

@@ -8,13 +8,18 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from lhopt_env.attach import history
+from lhopt_env.attach.explanation import explain
 from lhopt_env.backends.base import Backend
-from lhopt_env.env.rewards import REWARDS, Outcome, terminal
+from lhopt_env.env.rewards import REWARDS, Outcome, score_so_far, terminal
+from lhopt_env.env.scores import Reference
 from lhopt_env.env.settings import EnvSettings
 from lhopt_env.observers.state import State, entry
 from lhopt_env.optim.core import InnerOptimizer
 from lhopt_env.optim.heuristics.choice import heuristics_for, repeats_of
+from lhopt_env.policy.agent import Agent
 from lhopt_env.tasks.copying import Memo, copy_only
+from lhopt_env.tasks.mini import MINI_TASKS
 from lhopt_env.tasks.task import Task
 
 # The share of the budget for which the loss must stay past the divergence limit. A shorter spell may still mend.
@@ -41,8 +46,8 @@ def count_tensors(backend: Backend) -> int:
 class Run:
     """Trains a back end's members window by window. A member that has `ended` is frozen until it is restarted."""
 
-    def __init__(self, task: Task, backend: Backend, settings: EnvSettings) -> None:
-        self.task, self._backend, self.members = task, backend, backend.members
+    def __init__(self, task: Task, backend: Backend, settings: EnvSettings, reference: Reference | None) -> None:
+        self.task, self._backend, self.members, self._reference = task, backend, backend.members, reference
         self._settings = settings = settings.for_tensors(count_tensors(backend))
         params, members = backend.params, backend.members
         heuristics = heuristics_for(params, members, settings)
@@ -52,6 +57,8 @@ class Run:
         self._reward = REWARDS[settings.reward] if isinstance(settings.reward, str) else settings.reward
         self._shows_validation = "validation" in settings.needs and task.validation is not None
         self._state = EpisodeState(members)
+        self.history: list[history.Entry] | None = None
+        """Set it to a list, and a single member keeps its decisions there, as `LHOpt` does."""
         self.diverged, self.ended = np.zeros((2, members), dtype=bool)
         self._begin(np.ones(members, dtype=bool))
 
@@ -104,7 +111,11 @@ class Run:
         state, optimizer, living = self._state, self.optimizer, ~self.ended
         if not living.any():
             return np.zeros(self.members)
-        optimizer.decide(moves, living)
+        if self.history is None:
+            optimizer.decide(moves, living)
+        else:
+            validation = {} if self.task.validation is None else {"validation": state.loss.item()}
+            self.history.append(history.decide(optimizer, optimizer.observe()[0], moves[0]) | validation)
         self._backend.open_window(optimizer)
         self._train(living & ~self.diverged)
         finished = living & optimizer.clock.finished
@@ -112,15 +123,21 @@ class Run:
             self.diverged |= finished & ~self._judge(living, show=self._shows_validation)
         self.diverged |= finished & (state.past_limit > 0)
         self.ended |= finished | self.diverged
-        floor, progress = -math.log(self._settings.divergence_factor), optimizer.clock.progress
-        first, loss = np.nan_to_num(state.first), np.nan_to_num(state.loss)
-        columns = (first, loss, state.paid, np.full(self.members, floor), progress, self.ended, self.diverged)
-        outcomes = zip(living, zip(*(column.tolist() for column in columns), strict=True), strict=True)
-        rewards = np.array([float(self._reward(Outcome(*outcome))) if alive else 0.0 for alive, outcome in outcomes])
+        pairs = zip(living, self._outcomes(), strict=True)
+        rewards = np.array([float(self._reward(outcome)) if alive else 0.0 for alive, outcome in pairs])
         if not np.isfinite(rewards).all():
             raise ValueError(f"The reward function returned {rewards[~np.isfinite(rewards)][0]}. It must be finite.")
         state.paid += rewards
         return rewards
+
+    def _outcomes(self) -> list[Outcome]:
+        state, floor = self._state, -math.log(self._settings.divergence_factor)
+        columns = (state.first, state.loss, state.paid, self.optimizer.clock.progress, self.ended, self.diverged)
+        rows, reference = zip(*map(np.ndarray.tolist, columns), strict=True), self._reference or Reference()
+        return [
+            Outcome(_or_zero(first), _or_zero(loss), paid, floor, progress, ended, diverged, *reference)
+            for first, loss, paid, progress, ended, diverged in rows
+        ]
 
     def _train(self, rows: np.ndarray) -> None:
         state, clock, invalid = self._state, self.optimizer.clock, self.optimizer.invalid
@@ -170,6 +187,14 @@ class Run:
         state.first = np.where(np.isnan(state.first), state.loss, state.first)
         return present
 
+    def rates(self) -> list[dict[str, float]]:
+        """Those in force, of each member."""
+        factors = enumerate(history.schedule_now(self.optimizer).tolist())
+        return [history.rates(self.optimizer, member, factor) for member, factor in factors]
+
+    def explain(self, agent: Agent | None) -> str:
+        return explain(self.optimizer, self.history or (), self._backend.skips, agent)
+
     def infos(self) -> list[dict[str, Any]]:
         counts = self.optimizer.clock.state
         columns = {
@@ -183,12 +208,21 @@ class Run:
         for info, hyperparameters in zip(infos, settings, strict=True):
             info["hyperparameters"] = hyperparameters
             info["diagnosis"] = self._backend.diagnosis if info["skipped_steps"] else ""
+            if self.task.name in MINI_TASKS:
+                info["task"] = self.task.name
         if self.ended.any():
             limit = np.nan_to_num(self._limit(), nan=1e30, posinf=1e30)
             final = np.where(self.diverged, limit, np.nan_to_num(self._state.loss))
+            outcomes = self._outcomes()
             for member in np.flatnonzero(self.ended):
                 infos[member]["validation_loss"] = float(final[member])
+                if self._reference is not None:
+                    infos[member]["score"] = score_so_far(outcomes[member])
         return infos
+
+
+def _or_zero(loss: float) -> float:
+    return 0.0 if math.isnan(loss) else loss
 
 
 def _by_member(columns: dict[str, np.ndarray]) -> list[dict[str, Any]]:

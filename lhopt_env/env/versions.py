@@ -4,6 +4,7 @@ from typing import Any
 
 import gymnasium
 
+from lhopt_env.env.scores import SCORED
 from lhopt_env.names import unknown
 from lhopt_env.policy.card import CARD
 
@@ -19,6 +20,7 @@ V0: dict[str, Any] = CARD | {
     "task": tuple(f"family-{name}" for name in _V0_FAMILIES),
     "action_type": "discrete",
     "quick_start": False,
+    "autoreset_mode": "SameStep",
 }
 V1 = V0 | {
     "task": tuple(f"family-{name}" for name in _V1_FAMILIES),
@@ -38,9 +40,10 @@ V1 = V0 | {
     "relative_lr": 0.05,
     "relative_decay": 0.003,
     "protect_pretrained": True,
+    "autoreset_mode": "NextStep",
 }
 # The latest version has the defaults of the settings themselves.
-VERSIONS: dict[str, dict[str, Any]] = {"LHOpt-v0": V0, "LHOpt-v1": V1, "LHOpt-v2": {}}
+VERSIONS: dict[str, dict[str, Any]] = {"LHOpt-v0": V0, "LHOpt-v1": V1, "LHOpt-v2": {}, "LHOptMini-v0": SCORED}
 
 
 def settings_of(name: str) -> dict[str, Any]:
@@ -51,5 +54,5 @@ def settings_of(name: str) -> dict[str, Any]:
 
 def register() -> None:
     for name, settings in VERSIONS.items():
-        vector = "lhopt_env.vector:" + ("LHOptVectorEnv" if settings is V0 else "NextStepVectorEnv")
-        gymnasium.register(name, "lhopt_env.environment:LHOptEnv", vector_entry_point=vector, kwargs=settings)
+        single, vector = "lhopt_env.environment:LHOptEnv", "lhopt_env.vector:LHOptVectorEnv"
+        gymnasium.register(name, single, vector_entry_point=vector, kwargs=settings)

@@ -1,5 +1,6 @@
 """Stable-Baselines3: the population as a `VecEnv`, rewards that rank a cohort, and a trained model as an agent."""
 
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,19 +27,48 @@ SMALLEST_SPREAD = 0.002
 _CONFIGURABLE = ("task", "lr", "steps", "update_cost", "fault_rate")
 
 
+class _Episodes:
+    """The return and the length of each member's episode so far."""
+
+    def __init__(self, members: int) -> None:
+        self.returns, self._lengths, self._began = np.zeros(members), np.zeros(members, dtype=int), time.time()
+
+    def add(self, rewards: np.ndarray, living: np.ndarray | bool) -> None:
+        self.returns += rewards
+        self._lengths += living
+
+    def take(self, member: int) -> dict[str, float]:
+        """In the form of `Monitor`. The member's count begins again."""
+        episode = {"r": self.returns[member].item(), "l": self._lengths[member].item(), "t": time.time() - self._began}
+        self.returns[member] = self._lengths[member] = 0
+        return episode
+
+
 class PopulationVecEnv(VecEnv):
-    """The keywords are the fields of `PopulationSettings`. They default to those of `id`, with `shared` on."""
+    """The keywords are the fields of `PopulationSettings`. They default to those of `id`.
+
+    The last `info` of a whole episode has "episode", as under `Monitor`, from which SB3 logs `ep_rew_mean`.
+    """
 
     def __init__(self, num_envs: int, render_mode: str | None = None, id: str = "LHOpt-v0", **settings: Any) -> None:
         self.render_mode = check_render_mode(render_mode)
-        self.settings = PopulationSettings.parse(**settings_of(id) | {"shared": True} | settings)
+        self.settings = PopulationSettings.parse(**settings_of(id) | settings)
         self._population = Population(num_envs, self.settings, keep_history=render_mode is not None)
         spaces, self.settings = self._population.spaces, self._population.settings
         self.observation_names, self.action_names = spaces.observation_names, spaces.action_names
         self.neutral_action, self.policy_settings = spaces.neutral, for_agent(self.settings)
         self.num_envs = num_envs
         super().__init__(num_envs, spaces.observation, spaces.action)
-        self.metadata = dict(LHOptEnv.metadata)
+        self.metadata, self._episodes = dict(LHOptEnv.metadata), _Episodes(num_envs)
+
+    @property
+    def task_names(self) -> list[str]:
+        return self._population.task_names
+
+    def seed(self, seed: int | None = None) -> Sequence[int | None]:
+        """Draws the members' seeds. Counting up from `seed` would meet those of other runs and of `lhopt bench`."""
+        self._seeds = np.random.default_rng(seed).integers(2**31, size=self.num_envs).tolist()
+        return self._seeds
 
     def configure(self, **settings: Any) -> None:
         """Changes `task`, `lr`, `steps`, `update_cost` or `fault_rate` for the episodes that begin from now on."""
@@ -47,8 +77,9 @@ class PopulationVecEnv(VecEnv):
         self.settings = PopulationSettings.parse(**dict(self.settings) | settings)
         self._population.configure(self.settings)
 
-    def reset(self) -> np.ndarray:
-        observations, self.reset_infos = self._population.reset(self._seeds)
+    def reset(self, compared: bool = False) -> np.ndarray:
+        observations, self.reset_infos = self._population.reset(self._seeds, self._options, compared)
+        self._episodes = _Episodes(self.num_envs)
         self._reset_seeds()
         self._reset_options()
         return observations
@@ -59,10 +90,14 @@ class PopulationVecEnv(VecEnv):
     def step_wait(self) -> VecEnvStepReturn:
         result = self._population.step(self._actions)
         infos = [info | {"TimeLimit.truncated": False} for info in result.infos]
+        self._episodes.add(result.rewards, True)
         for member, (observation, info) in result.finals.items():
             self.reset_infos[member] = result.infos[member]
             truncated = bool(result.truncated[member])
             infos[member] = info | {"terminal_observation": observation, "TimeLimit.truncated": truncated}
+            # One that its cohort has cut short would pull the mean return towards zero.
+            if (episode := self._episodes.take(member))["l"] == self.settings.max_episode_steps or not truncated:
+                infos[member]["episode"] = episode
         return result.observations, result.rewards.astype(np.float32), result.terminated | result.truncated, infos
 
     def get_images(self) -> Sequence[np.ndarray | None]:
@@ -95,10 +130,10 @@ class CohortRanks(VecEnvWrapper):
 
     Returns differ far more between tasks than between agents, and this takes the task's part out. A member that
     diverges is frozen until its cohort ends: its actions are ignored, and its `info["frozen"]` is true. The last
-    `info` holds the member's own "return". Use `gamma=1`.
+    `info` holds the member's own "return", which is also what SB3 logs as `ep_rew_mean`. Use `gamma=1`.
 
     Args:
-        venv: The population. Wrap `VecMonitor` and `VecNormalize` around this wrapper.
+        venv: The population. Wrap `VecNormalize` around this wrapper.
         tail_weight: Multiplies the rewards below the cohort's median.
         unranked: So many members at the front of each cohort are left out of the ranking, and are paid nothing.
         autoreset: Whether a cohort that ends is replaced in the same step, as SB3's algorithms expect.
@@ -110,17 +145,17 @@ class CohortRanks(VecEnvWrapper):
         if not isinstance(venv, PopulationVecEnv):
             raise ValueError(f"CohortRanks wraps a PopulationVecEnv itself, not a {type(venv).__name__}.")
         super().__init__(venv)
-        self._population = venv._population
+        self._members, self._population = venv, venv._population
         if unranked < 0 or min(map(len, self._population.cohort_rows)) < unranked + 2:
             raise ValueError(f"Ranking needs two members in each cohort, beside the {unranked} unranked ones.")
         if not 0 < tail_weight < np.inf:
             raise ValueError(f"tail_weight must be positive and finite, not {tail_weight!r}.")
         self._tail_weight, self._unranked, self._autoreset = tail_weight, unranked, autoreset
-        self._returns, self._ended = np.zeros(self.num_envs), np.zeros(self.num_envs, dtype=bool)
+        self._episodes, self._ended = _Episodes(self.num_envs), np.zeros(self.num_envs, dtype=bool)
 
     def reset(self) -> Any:
-        self._returns[:], self._ended[:] = 0, False
-        observations = self.venv.reset()
+        self._episodes, self._ended[:] = _Episodes(self.num_envs), False
+        observations = self._members.reset(compared=True)
         self.reset_infos = self.venv.reset_infos
         return observations
 
@@ -129,20 +164,21 @@ class CohortRanks(VecEnvWrapper):
 
     def step_wait(self) -> VecEnvStepReturn:
         result, before = self._population.step(self._actions, freeze=True), self._ended
-        self._returns += result.rewards
+        self._episodes.add(result.rewards, ~before)
         self._ended, observations = result.terminated.copy(), result.observations
         infos = [info | {"frozen": frozen} for info, frozen in zip(result.infos, before.tolist(), strict=True)]
         rewards, dones = np.zeros(self.num_envs, dtype=np.float32), np.zeros(self.num_envs, dtype=bool)
         for index, rows in enumerate(self._population.cohort_rows):
             if not self._ended[rows].all() or before[rows].all():
                 continue
-            ranks = standardise(self._returns[rows[self._unranked :]])
+            ranks = standardise(self._episodes.returns[rows[self._unranked :]])
             rewards[rows[self._unranked :]], dones[rows] = np.where(ranks < 0, self._tail_weight * ranks, ranks), True
             for member in rows:
-                last = {"return": float(self._returns[member]), "terminal_observation": observations[member].copy()}
+                episode = self._episodes.take(member)
+                last = {"return": episode["r"], "episode": episode, "terminal_observation": observations[member].copy()}
                 infos[member] |= last | {"TimeLimit.truncated": False}
             if self._autoreset:
                 observations[rows], firsts = self._population.reset_cohort(index)
-                self._returns[rows], self._ended[rows] = 0, False
+                self._ended[rows] = False
                 self.reset_infos[rows[0] : rows[-1] + 1] = firsts
         return observations, rewards, dones, infos

@@ -27,7 +27,7 @@ def _position(bucket: Bucket) -> torch.Tensor:
 
 class Paths:
     def __init__(self, params: Sequence[Param], members: int, wanted: bool, shards: Shards | None) -> None:
-        self._members, self._wanted, self._shards = members, wanted, shards
+        self._members, self.wanted, self._shards = members, wanted, shards
         self.state = PathState(members, params=len(params))
         for param in params:
             param.has_path = wanted
@@ -36,7 +36,7 @@ class Paths:
         """`[members, params, 5]` of `move_products`, in one transfer to the host and one all-reduce."""
         marked = self.state.marked
         found = np.zeros((*marked.shape, 5))
-        if self._wanted and buckets:
+        if buckets:
             rows = [move_products(_position(b), b.state["start"], b.state["move"]) for b in buckets]
             order = [index for bucket in buckets for index in bucket.indices]
             scales = np.array([param.sketch_scale for bucket in buckets for param in bucket.params])
@@ -47,7 +47,7 @@ class Paths:
         return found * (marked[..., None] >= (0, 1, 2, 2, 1))
 
     def next_window(self, buckets: Sequence[Bucket], members: np.ndarray) -> None:
-        for bucket in buckets if self._wanted else ():
+        for bucket in buckets if self.wanted else ():
             start, move, now = bucket.state["start"], bucket.state["move"], _position(bucket)
             if members.all():
                 torch.sub(now, start, out=move)

@@ -177,18 +177,21 @@ class Statistics:
                 squares = first_ww / np.maximum(self._role_sizes.sum(0), 1)
                 added_ww = np.maximum(added_ww, leading * (SMALLEST_TABLE**2 - squares))
             sums = self._without_dominant_input(sums)
-        moves, sizes, plain = self._moves(hyper, updater, schedule), self._role_sizes.sum(0), sampler.state.sums
+        sizes, plain = self._role_sizes.sum(0), sampler.state.sums
+        moves = self._moves(hyper, updater, schedule) if self.paths.wanted else None
         heat = hyper.values["lr"] * np.sqrt(plain[..., _GG] * plain[..., UU])
         heat, learning = ratio(heat, heat.sum(1, keepdims=True)), sizes * sampler.sampled.any(0)
 
         def snapshot(sums: np.ndarray, add: Callable[[np.ndarray], np.ndarray], multipliers: np.ndarray) -> Snapshot:
+            shares = add(heat)
+            fields = [0 * shares] * len(Moves._fields) if moves is None else map(add, moves.transpose(2, 0, 1))
             return sampler.snapshot(sums, add, hyper.values["lr"], added_ww)._replace(
                 run=run,
                 hyperparameters=multipliers,
                 summaries=self.summaries.report(),
                 roles=ratio(add(self._role_sizes).T, add(sizes[None]).T),
-                moves=Moves(*(add(field) for field in moves.transpose(2, 0, 1))),
-                heat=add(heat),
+                moves=Moves(*fields),
+                heat=shares,
                 weights=add(learning[None])[0] / max(1, learning.sum()),
             )
 

@@ -10,6 +10,9 @@ import torch
 from lhopt_env.tasks.randomness import Purpose, Randomness, stream
 from lhopt_env.tasks.task import Task
 
+# `draw` counts from here. An episode's seed is the user's small number, or is drawn below 2**31.
+HELD_OUT_SEEDS = 2**62
+
 
 @dataclass(frozen=True, eq=False)
 class Family:
@@ -38,6 +41,10 @@ class Family:
         return replace(task, name=self.name) if task.name == "task" != self.name else task
 
     def draw(self, seed: int) -> Task:
+        """A held-out task, as `lhopt bench` scores them: no episode draws it."""
+        return self.for_episode(HELD_OUT_SEEDS + seed)
+
+    def for_episode(self, seed: int) -> Task:
         """The task that an environment trains after `reset(seed=seed)`."""
         with Randomness(seed, Purpose.DATA, torch.device("cpu")):
             return self(stream(seed, Purpose.TASK))

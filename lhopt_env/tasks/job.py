@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
 import torch
@@ -13,7 +14,7 @@ from lhopt_env.tasks.copying import Memo, copy_model_state, copy_only
 from lhopt_env.tasks.examples import as_examples
 from lhopt_env.tasks.feeds import make_feed, no_batches, to_device
 from lhopt_env.tasks.randomness import Purpose, Randomness, stream
-from lhopt_env.tasks.task import Task
+from lhopt_env.tasks.task import DeterministicTask, Task
 
 
 def build_model(task: Task, device: torch.device) -> nn.Module:
@@ -23,6 +24,10 @@ def build_model(task: Task, device: torch.device) -> nn.Module:
     if not any(parameter.requires_grad and parameter.numel() for parameter in model.parameters()):
         raise ValueError(f"The model ({type(model).__name__}) has nothing to train: no parameter requires a gradient.")
     return (model if device.type == "cpu" else model.to(device)).train()
+
+
+def around_loss(task: Task, randomness: Callable[[], Randomness]) -> AbstractContextManager[None]:
+    return nullcontext() if isinstance(task, DeterministicTask) else randomness()
 
 
 def compute_loss(task: Task, model: nn.Module, batch: Any, device: torch.device) -> Tensor:
@@ -48,7 +53,7 @@ def validation_batches(task: Task) -> Iterator[Any]:
 
 
 def batch_length(batch: Any) -> int:
-    return next((len(leaf) for leaf in pytree.tree_leaves(batch) if torch.is_tensor(leaf) and leaf.ndim), 1)
+    return next((len(leaf) for leaf in pytree.tree_iter(batch) if torch.is_tensor(leaf) and leaf.ndim), 1)
 
 
 def mean_over_validation(task: Task, seed: int, device: torch.device, loss: Callable[[Any], Any]) -> Any:
@@ -56,7 +61,7 @@ def mean_over_validation(task: Task, seed: int, device: torch.device, loss: Call
 
     def mean() -> Any:
         total, examples = 0.0, 0
-        with Randomness(seed, Purpose.VALIDATION, device, task.validation):
+        with around_loss(task, lambda: Randomness(seed, Purpose.VALIDATION, device, task.validation)):
             for batch in validation_batches(task):
                 size = batch_length(batch)
                 total, examples = total + size * loss(to_device(batch, device)), examples + size
@@ -82,9 +87,9 @@ class Job:
 
     def __init__(self, task: Task, seed: int, device: torch.device | str = "cpu") -> None:
         self.task, self.seed, self.device = task, seed, torch.device(device)
-        self.randomness = Randomness(seed, Purpose.MODEL, self.device)
-        with self.randomness:
+        with (randomness := Randomness(seed, Purpose.MODEL, self.device)):
             self.model = build_model(task, self.device)
+        self.randomness = around_loss(task, lambda: randomness)
         self.feed = make_feed(task.train, 1, self.device)
         self.feed.start(0, seed)
         self._faults = stream(seed, Purpose.FAULTS)

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
+from lhopt_env.generators import GLOBAL_GENERATORS
+
 
 class Purpose(IntEnum):
     """Each use of a run's seed has a stream of its own, so that none shifts another."""
@@ -43,7 +45,7 @@ def _first_states(seed: int, purpose: Purpose, devices: tuple[torch.device, ...]
 class Randomness:
     """Inside `with`, the global generators of torch, NumPy and Python continue this object's own seeded streams.
 
-    On leaving they are as they were. The same goes for a generator that `loader` holds.
+    On leaving they are as they were. The same goes for a generator that `loader` holds. Threads take turns inside.
     """
 
     def __init__(self, seed: int, purpose: Purpose, device: torch.device, loader: Iterable[Any] | None = None) -> None:
@@ -79,11 +81,15 @@ class Randomness:
         self._numpy, self._python = numpy, python
 
     def __enter__(self) -> None:
+        GLOBAL_GENERATORS.acquire()
         if self._depth == 0:
             self._swap()
         self._depth += 1
 
     def __exit__(self, *error: object) -> None:
-        self._depth -= 1
-        if self._depth == 0:
-            self._swap()
+        try:
+            self._depth -= 1
+            if self._depth == 0:
+                self._swap()
+        finally:
+            GLOBAL_GENERATORS.release()

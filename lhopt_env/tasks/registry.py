@@ -17,6 +17,7 @@ from lhopt_env.tasks.diverse import DIVERSE_FAMILIES
 from lhopt_env.tasks.families import FAMILIES
 from lhopt_env.tasks.family import Family
 from lhopt_env.tasks.harder import HARDER_FAMILIES
+from lhopt_env.tasks.mini import MINI_TASKS
 from lhopt_env.tasks.named import NAMED_TASKS
 from lhopt_env.tasks.suites import SUITE_TASKS
 from lhopt_env.tasks.task import Task
@@ -72,9 +73,9 @@ def _named(name: str) -> Task | Family:
         raise ValueError(f"Say which task in {name} is meant, as in {name}:my_task.")
     if name in ALL_FAMILIES:
         return Family(_InFloat32(ALL_FAMILIES[name]))
-    if name not in TASKS:
-        raise unknown("task", name, (*TASKS, *ALL_FAMILIES))
-    return _InFloat32(TASKS[name])()
+    if name not in (built_in := TASKS | MINI_TASKS):
+        raise unknown("task", name, (*built_in, *ALL_FAMILIES))
+    return _InFloat32(built_in[name])()
 
 
 def weighted(wanted: Any) -> list[tuple[Any, float]]:
@@ -95,6 +96,17 @@ def weighted(wanted: Any) -> list[tuple[Any, float]]:
     if not any(weight for _, weight in pairs):
         raise ValueError("The setting 'task' must hold at least one task or family with a weight above 0.")
     return [(entry, float(weight)) for entry, weight in pairs if weight]
+
+
+def by_name(wanted: Any) -> dict[str, dict[Any, float]]:
+    """The entries of a valid `task` setting and their weights, under their names."""
+    named: dict[str, dict[Any, float]] = {}
+    for entry, weight in weighted(wanted) if isinstance(wanted, list | tuple | Mapping) else [(wanted or VARIED, 1.0)]:
+        if isinstance(entry, str | Task | Family):
+            named.setdefault(getattr(entry, "name", entry), {})[entry] = weight
+        else:
+            named |= by_name(entry)
+    return named
 
 
 def task_source(wanted: Any) -> Task | Family:
@@ -122,7 +134,7 @@ def task_source(wanted: Any) -> Task | Family:
 
 
 def draw(source: Task | Family, seed: int) -> Task:
-    return source if isinstance(source, Task) else source.draw(seed)
+    return source if isinstance(source, Task) else source.for_episode(seed)
 
 
 def find_task(name: str) -> Task:

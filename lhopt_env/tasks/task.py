@@ -57,3 +57,7 @@ class Task:
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         # Gymnasium deep-copies an environment's keywords whenever its spec is read, which would copy the data set.
         return self
+
+
+class DeterministicTask(Task):
+    """Its loss draws no random number. That spares swapping the global generators, a tenth of a tiny job's time."""

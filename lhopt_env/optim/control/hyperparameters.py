@@ -7,7 +7,7 @@ import numpy as np
 from torch import nn
 
 from lhopt_env.observers.state import State, entry
-from lhopt_env.observers.statistics import ratio
+from lhopt_env.observers.statistics import log_ratio, ratio
 from lhopt_env.observers.sums import Sums
 from lhopt_env.optim.control.clock import Clock
 from lhopt_env.optim.control.dropout import Dropouts
@@ -25,6 +25,7 @@ USUAL_CLIP = 1.5
 _UNLIMITED = ("lr", "adam-eps", "gradient-accumulation")
 # These have a start for each parameter or module, or no range to stop at.
 _NO_SINGLE_RANGE = ("dropout", "weight-decay", "grad-norm-clip")
+_IN_PARAMETERS = tuple(name for name in PREFIXES if name != "dropout")
 
 
 class HyperparameterState(State):
@@ -88,6 +89,12 @@ class Hyperparameters:
         lengths = {"actions": len(self.actions), "params": len(params), "tensor_actions": len(self._own_actions)}
         self.state = HyperparameterState(len(clock.length), **lengths)
         self.values: dict[str, np.ndarray] = {}
+        # The heuristics adjust the first two, whether an agent moves them or not.
+        self._changing = [name for name in _IN_PARAMETERS if name in {"lr", "weight-decay", *settings.moved}]
+        self._of_prefix = {
+            name: (self._prefixes == name, np.array([action.name == name for action in self._own_actions], dtype=float))
+            for name in _IN_PARAMETERS
+        }
 
     def _reach_of(self, action: Action) -> float:
         if action.prefix.name in _UNLIMITED and not action.scope:
@@ -136,8 +143,22 @@ class Hyperparameters:
 
     def _log_of(self, prefix: str) -> np.ndarray:
         """`[members, params]`."""
-        own = self.state.tensor_logs @ np.array([action.name == prefix for action in self._own_actions], dtype=float)
-        return (self.state.log_multipliers * (self._prefixes == prefix)) @ self._inside + own
+        shared, own = self._of_prefix[prefix]
+        return (self.state.log_multipliers * shared) @ self._inside + self.state.tensor_logs @ own
+
+    @property
+    def log_rate_moves(self) -> np.ndarray:
+        """`[members, params]`: the log of each applied rate over its start."""
+        return log_ratio(self.applied_rates, self.state.rates)
+
+    def count_actions(self) -> int:
+        return len(self.actions) + self.rows.count * len(self._own_actions)
+
+    def moving_rate_of(self, param: int) -> np.ndarray:
+        """`[actions]`: 1 for each entry of an action that multiplies this parameter's rate."""
+        (shared, own), rows = self._of_prefix["lr"], np.zeros(self.rows.count)
+        rows[np.flatnonzero(self.rows.indices == param)] = 1
+        return np.concatenate([shared * self._inside[:, param], np.outer(rows, own).ravel()])
 
     def _start_of(self, prefix: Hyperparameter) -> np.ndarray:
         """`[members]`: the global starting value of what `prefix` multiplies."""
@@ -151,7 +172,7 @@ class Hyperparameters:
             "weight-decay": self.state.weight_decay,
             "grad-norm-clip": settings.grad_norm_clip or USUAL_CLIP,
         }
-        return starts.get(prefix.name, prefix.multiplied_start) + np.zeros_like(self.state.lr)
+        return starts.get(prefix.name, prefix.multiplied_start) + np.zeros(len(self.state.lr))
 
     def move(self, moves: np.ndarray, moving: np.ndarray) -> None:
         """Applies `[members, actions]` log-factors. Only the `[members, params]` that are `moving` take their own.
@@ -179,7 +200,7 @@ class Hyperparameters:
                 log[:] = np.log(_bounded(action.prefix, start, log) / start)
                 if action.prefix.name == "lr" and "lr" not in self._settings.tensor_actions:
                     np.minimum(log, self._log_headroom.min(1), out=log)
-        self.refresh()
+        self.refresh(self._changing)
 
     def _move_rates(self, logs: np.ndarray, moves: np.ndarray, moving: np.ndarray) -> None:
         """Moves each tensor's own log multiplier of its rate, as far as the rate can follow."""
@@ -194,19 +215,19 @@ class Hyperparameters:
             logs -= common * moving
             state.log_multipliers[:, self.is_rate] += common
 
-    def refresh(self) -> None:
+    def refresh(self, prefixes: Sequence[str] = _IN_PARAMETERS) -> None:
         """Works out what follows from the state, and sets what lives in the model."""
         state = self.state
-        logs = {name: self._log_of(name) for name in PREFIXES if name != "dropout"}
+        logs = {name: self._log_of(name) for name in prefixes}
         if self._by_tensor:
             # Such a pull does not ease as a tensor shrinks, so a raised one would go on to erase it.
             np.minimum(logs["weight-decay"], 0, out=logs["weight-decay"], where=state.rms < state.largest_rms)
         adjusted = Adjustment(
             self._clock.length,
             logs["weight-decay"],
-            np.full_like(state.rates, np.inf),
-            np.zeros_like(state.rates),
-            np.full_like(state.rates, np.inf),
+            np.full(state.rates.shape, np.inf),
+            np.zeros(state.rates.shape),
+            np.full(state.rates.shape, np.inf),
         )
         for heuristic in self._heuristics:
             heuristic.adjust(adjusted)
@@ -243,11 +264,11 @@ class Hyperparameters:
 
     def report(self) -> dict[str, np.ndarray]:
         """`[members]` for each action: the value in its scope, before the base schedule."""
-        report, dropout = {}, self.dropouts.report(self.state.log_multipliers)
+        report = {}
         for action, inside in zip(self.actions, self._inside, strict=True):
             name = action.prefix.name
             if name == "dropout":
-                value = dropout[action.name]
+                value = self.dropouts.report(self.state.log_multipliers)[action.name]
             elif name == "gradient-accumulation":
                 value = self.accumulation.astype(int)
             elif action.scope is not None and inside.any():

@@ -2,6 +2,7 @@
 
 import gzip
 import hashlib
+import http.client
 import os
 import urllib.request
 import zlib
@@ -40,16 +41,25 @@ class Source:
 
     def read(self) -> bytes:
         """The decompressed content."""
-        download = cache_folder() / "data" / self.name
-        for path in (*self._in_named_folder(), Path(self.installed), download):
-            if path.is_file():
+        download, faults = cache_folder() / "data" / self.name, []
+        for path in filter(Path.is_file, (*self._in_named_folder(), Path(self.installed), download)):
+            try:
                 return self._unpack(path.read_bytes(), str(path))
+            except ValueError as fault:
+                # Another data set may have a file of this name, as MNIST has.
+                faults.append(fault)
+        try:
+            return self._fetch(download)
+        except (OSError, ValueError) as fault:
+            raise (faults or [fault])[0] from None
+
+    def _fetch(self, download: Path) -> bytes:
         if self.url is None:
             raise FileNotFoundError(f"The data file {self.name} is missing. {self._advice}")
         try:
             with urllib.request.urlopen(self.url, timeout=60) as response:
                 packed = response.read()
-        except OSError as error:
+        except (OSError, http.client.HTTPException) as error:
             raise OSError(f"Could not download {self.url}: {error}. {self._advice}") from error
         content = self._unpack(packed, self.url)
         write_atomically(download, packed)

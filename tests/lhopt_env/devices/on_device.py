@@ -1,9 +1,15 @@
-"""Tests on the stand-in device. It changes torch for good, so test_devices.py runs them in a process of their own."""
+"""Tests on a GPU, or on the stand-in device.
+
+The stand-in changes torch for good, so test_devices.py runs them in a process of their own.
+"""
 
 import copy
 import io
 import math
+import os
 import runpy
+import warnings
+from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -18,8 +24,25 @@ from lhopt_env import Guard, LHOpt, Monitor, Task
 from lhopt_env.observers.trackers import CARD_TRACKERS
 from lhopt_env.policy.settings import RULE_NAMES
 
-stand_in = runpy.run_path(str(Path(__file__).with_name("stand_in.py")))
-DEVICE, counting_reads = stand_in["DEVICE"], stand_in["counting_reads"]
+
+@contextmanager
+def counting_synchronisations():
+    reads = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield reads
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    reads += [f"{each.filename}:{each.lineno}" for each in caught if "called a synchronizing" in str(each.message)]
+
+
+if os.environ.get("TEST_DEVICE") == "cuda":
+    DEVICE, counting_reads = torch.device("cuda", 0), counting_synchronisations
+else:
+    stand_in = runpy.run_path(str(Path(__file__).with_name("stand_in.py")))
+    DEVICE, counting_reads = stand_in["DEVICE"], stand_in["counting_reads"]
 
 
 def network(device="cpu", dtype=torch.float32):
@@ -42,6 +65,7 @@ def train(model, optimizer, steps, poisoned=()):
     return torch.cat([tensor.flatten().cpu().float() for tensor in model.state_dict().values()])
 
 
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="is about the stand-in")
 def test_the_stand_in_is_strict():
     x = torch.ones(3, device=DEVICE)
     with pytest.raises(RuntimeError, match="mixes"):
@@ -58,7 +82,8 @@ def test_the_stand_in_is_strict():
 @pytest.mark.parametrize(
     "settings",
     [
-        *({"rule": rule} for rule in RULE_NAMES),
+        # A GPU would orthogonalise in bfloat16.
+        *({"rule": rule, "muon_dtype": "float32"} for rule in RULE_NAMES),
         {"rule": torch.optim.RMSprop},
         {"clipping": "value", "observers": (*CARD_TRACKERS, "log-second-over-sixth-moment", "activations")},
     ],
