@@ -54,7 +54,7 @@ class RecordSettings(Settings):
 def _environment(settings: RecordSettings, agent: Agent | None) -> gym.Env[Any, Any]:
     """Its keywords are plain values where they can be, so that Minari can make it again."""
     row, given = settings_of(settings.id), {"task": list(settings.task), "split": settings.split}
-    keywords = {key: value for key, value in given.items() if value}
+    keywords: dict[str, Any] = {key: value for key, value in given.items() if value}
     if agent is not None:
         wanted, usual = PolicySettings.parse(**agent.settings), EnvSettings.parse(**row)
         plain, differing = dump(wanted), [key for key, value in wanted if value != getattr(usual, key)]

@@ -139,7 +139,7 @@ def _named(sources: tuple[str, ...], policies: list[Agent]) -> dict[str, str]:
 
 
 async def _judge(
-    settings: BenchSettings, runner: Runner, tasks: list[str], methods: list[str], policies: list[Agent]
+    settings: BenchSettings, runner: Runner, tasks: list[str], methods: list[str], policies: list[Any]
 ) -> Results:
     descriptions = dict(zip(tasks, await asyncio.gather(*map(runner.open, tasks)), strict=True))
     code = source_hash() + "".join(sorted({neighbours_hash(file_of(p)) for p in settings.policy if is_reference(p)}))

@@ -22,7 +22,7 @@ from lhopt_env.tasks.registry import find_task
 
 Scorer = Callable[[str, int], float]
 SETTINGS = dict(for_agent(EnvSettings.parse(**SCORED)))
-HYPERGRADIENT_GAINS = (1.0, 2.0, 4.0, 8.0, 16.0)
+HYPERGRADIENT_GAINS = (0.25, 0.5, 1.0, 2.0, 4.0)
 PBT_MEMBERS = 16
 
 
@@ -98,9 +98,12 @@ def trained(algorithm: str, seed: int, decisions: int, members: int, file: Path)
 
     from lhopt_env.integrations.sb3 import PopulationVecEnv, as_policy
 
-    began, space = time.perf_counter(), {"action_type": "continuous" if algorithm == "sac" else "discrete"}
-    envs: Any = PopulationVecEnv(members, id="LHOptMini-v0", **space)
-    envs = envs if members > 1 else gym.make("LHOptMini-v0", **space)
+    began, kind = time.perf_counter(), "continuous" if algorithm == "sac" else "discrete"
+    envs: Any
+    if members > 1:
+        envs = PopulationVecEnv(members, id="LHOptMini-v0", action_type=kind)
+    else:
+        envs = gym.make("LHOptMini-v0", action_type=kind)
     if algorithm == "recurrent-ppo":
         model = optional("sb3_contrib").RecurrentPPO("MlpLstmPolicy", envs, seed=seed, device="cpu")
     else:

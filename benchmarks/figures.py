@@ -85,8 +85,8 @@ def profiles(by_label: Mapping[str, Profile], measure: str) -> str:
             colour, style = colours[index % len(colours)], "-" if index < len(colours) else "--"
             axes.plot(profile.thresholds, [each.value for each in profile.shares], style, color=colour, label=label)
             if profile.shares[0].low is not None:
-                band = zip(*((each.low, each.high) for each in profile.shares), strict=True)
-                axes.fill_between(profile.thresholds, *band, color=colour, alpha=0.15, linewidth=0)
+                lows, highs = zip(*((each.low, each.high) for each in profile.shares), strict=True)
+                axes.fill_between(profile.thresholds, lows, highs, color=colour, alpha=0.15, linewidth=0)
         if measure == "speed-up":
             _budget_axis(axes)
         axes.set(xlabel=measure, ylabel=f"share of runs with a higher {measure}", ylim=(0, 1.02))

@@ -33,7 +33,7 @@ class FixedRuns:
 
     def gains(self, name: str, setting: dict[str, Any], seeds: range) -> np.ndarray:
         """`[seeds]`."""
-        population, gains = self._population, []
+        population, gains = self._population, list[float]()
         # Under its own name the task would ask for the references that are being made.
         own = {"task": replace(find_task(name), name="unscored"), "reward": "terminal"}
         population.configure(PopulationSettings.parse(**SCORED | setting | own))

@@ -20,7 +20,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lhopt_env.agents.workers import prepare_process
 from lhopt_env.benchmarks.timing import interleaved
 from lhopt_env.devices import synchronize, usable
+from lhopt_env.env.scores import SCORED
 from lhopt_env.tasks.job import Job
+from lhopt_env.tasks.mini import SPLITS
 from lhopt_env.tasks.models import mlp
 from lhopt_env.tasks.registry import find_task
 from lhopt_env.tasks.task import Task
@@ -123,15 +125,36 @@ def measure(task: Task, rounds: int, with_sb3: bool, members: int, **options: An
     }
 
 
+def mini() -> str:
+    """Decisions a second of one `LHOptMini-v0`, resets included, in turns with a bare loop that shows the machine."""
+    task, envs = find_task(SUITE[0]), {split: gym.make("LHOptMini-v0", split=split) for split in SPLITS}
+
+    def each_task(env: Any) -> None:
+        for name in env.unwrapped.task_names:
+            env.reset(options={"task": name})
+            while not env.step(env.unwrapped.neutral_action)[2]:
+                pass
+
+    contestants = {split: partial(each_task, env) for split, env in envs.items()}
+    seconds = interleaved(contestants | {"bare": partial(bare_loop, task, "cpu")}, 3)
+    train, test = (len(SPLITS[split]) * SCORED["decisions"] / seconds[split] for split in SPLITS)
+    return (
+        f"A second: {train:.0f} decisions on train, {test:.0f} on test; {task.steps / seconds['bare']:.0f} bare steps."
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--wide", action="store_true", help="add an MLP of 100,000 weights")
+    parser.add_argument("--mini", action="store_true", help="time one LHOptMini-v0 instead")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--members", type=int, default=MEMBERS)
     parser.add_argument("--rule", default="adamw")
     options = vars(parser.parse_args())
     wide, on_cpu = options.pop("wide"), usable(options["device"]) == "cpu"
     torch.set_num_threads(1)
+    if options.pop("mini"):
+        return print(mini())
     rows = [measure(find_task(name), 2, on_cpu and name == SUITE[0], **options) for name in SUITE]
     mean, plain = (geometric_mean(row[f"{name} / single"] for row in rows) for name in ("population", "not compiled"))
     if wide:

@@ -22,7 +22,7 @@ def _draw_rates(axes: Axes, histories: Mapping[str, History]) -> list[float]:
             colour = f"C{number}" if len(histories) > 1 else None
             axes.plot(*zip(*points, strict=True), color=colour, linewidth=1, label=_plain(name))
     if len(histories) == 1 and 1 < len(lines := list(axes.lines)) <= MOST_NAMED:
-        axes.legend(lines, [line.get_label() for line in lines], fontsize=6, ncols=2)
+        axes.legend(lines, [str(line.get_label()) for line in lines], fontsize=6, ncols=2)
     return [rate for history in histories.values() for entry in history for rate in entry["rates"].values()]
 
 

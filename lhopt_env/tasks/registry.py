@@ -103,7 +103,7 @@ def by_name(wanted: Any) -> dict[str, dict[Any, float]]:
     named: dict[str, dict[Any, float]] = {}
     for entry, weight in weighted(wanted) if isinstance(wanted, list | tuple | Mapping) else [(wanted or VARIED, 1.0)]:
         if isinstance(entry, str | Task | Family):
-            named.setdefault(getattr(entry, "name", entry), {})[entry] = weight
+            named.setdefault(entry if isinstance(entry, str) else entry.name, {})[entry] = weight
         else:
             named |= by_name(entry)
     return named

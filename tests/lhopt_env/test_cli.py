@@ -19,6 +19,7 @@ def test_run_prints_a_table_and_never_overwrites_its_last_plot(tmp_path, monkeyp
     lines = capsys.readouterr().out.splitlines()
     uncontrolled, steered = (float(line.split()[-1]) for line in lines[-3:-1])
     assert steered < uncontrolled
+    assert "Moved most since the start, before the schedule:" in lines
     assert [path.read_bytes()[1:4] for path in (tmp_path / "runs").iterdir()] == [b"PNG"] * 2
 
 

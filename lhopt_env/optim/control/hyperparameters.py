@@ -163,7 +163,7 @@ class Hyperparameters:
     def _start_of(self, prefix: Hyperparameter) -> np.ndarray:
         """`[members]`: the global starting value of what `prefix` multiplies."""
         settings = self._settings
-        starts = {
+        starts: dict[str, float | np.ndarray] = {
             "lr": self.state.lr,
             "momentum": 1 - settings.momentum,
             "gradient-accumulation": settings.starting_accumulation,

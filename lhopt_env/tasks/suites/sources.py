@@ -51,7 +51,7 @@ class Source:
         try:
             return self._fetch(download)
         except (OSError, ValueError) as fault:
-            raise (faults or [fault])[0] from None
+            raise faults[0] if faults else fault from None
 
     def _fetch(self, download: Path) -> bytes:
         if self.url is None:

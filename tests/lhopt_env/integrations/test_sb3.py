@@ -38,8 +38,8 @@ def test_ppo_trains_through_subprocesses():
     assert [episode["l"] for episode in model.ep_info_buffer] == [4, 4]
 
 
-def test_members_share_their_run_and_are_reset_in_the_same_step(make_task):
-    envs = PopulationVecEnv(3, task=make_task(), decisions=2, render_mode="rgb_array")
+def test_members_can_share_their_run_and_are_reset_in_the_same_step(make_task):
+    envs = PopulationVecEnv(3, task=make_task(), decisions=2, render_mode="rgb_array", shared=True)
     envs.seed(0)
     first = envs.reset()
     actions = np.array([envs.neutral_action, envs.neutral_action, envs.neutral_action + 1])
@@ -52,6 +52,27 @@ def test_members_share_their_run_and_are_reset_in_the_same_step(make_task):
     assert observations[0, progress] == first[0, progress]
     assert not infos[0]["TimeLimit.truncated"]
     assert envs.render().ndim == 3
+
+
+def test_members_are_independent_unless_they_are_ranked(make_task):
+    envs, firsts = PopulationVecEnv(3, task=make_task(steps=6), decisions=1, compile=False), {}
+    for each in (CohortRanks(envs), envs):
+        each.reset()
+        each.step(np.tile(envs.neutral_action, (3, 1)))
+        firsts[each is envs] = {round(info["loss"], 5) for info in each.reset_infos}
+    assert (len(firsts[False]), len(firsts[True])) == (1, 3)
+    seeds = [*envs.seed(0), *envs.seed(1)]
+    assert len(set(seeds)) == 6 and min(seeds) > 100 and envs.seed(0) == seeds[:3]
+
+
+def test_an_episode_that_its_cohort_cuts_short_is_not_logged():
+    task = lhopt_env.Task(lambda: Quadratic(torch.ones(4)), own_loss, [[torch.zeros(1, 4)]], steps=32, lr=0.05)
+    envs = PopulationVecEnv(2, task=task, actions=["lr"], decisions=7, shape="constant", rule="sgd", compile=False)
+    envs.reset()
+    _, rewards, _, infos = zip(*(envs.step(np.array([[3], [6]])) for _ in range(7)), strict=True)
+    logged = [info["episode"]["r"] for both in infos for info in both if "episode" in info]
+    assert logged == pytest.approx([-np.log(100), np.sum(rewards, 0)[0]], rel=1e-5)
+    assert infos[-1][1]["TimeLimit.truncated"]
 
 
 def test_ranks_are_paid_when_a_cohort_ends_and_a_diverged_member_waits_for_that():
@@ -70,6 +91,8 @@ def test_ranks_are_paid_when_a_cohort_ends_and_a_diverged_member_waits_for_that(
     ranks = np.clip((returns - np.median(returns)) / (scipy.stats.iqr(returns) / 1.35 + 0.002), -5, 2.5)
     np.testing.assert_allclose(rewards[:5], [0, *np.minimum(ranks, 2 * ranks)], atol=1e-6)
     np.testing.assert_allclose(observations, first)
+    assert [info["episode"]["r"] for info in infos[1:5]] == returns.tolist()
+    assert infos[4]["episode"]["l"] < infos[3]["episode"]["l"] == 7
     population.configure(steps=16)
     envs.reset()
     assert [envs.step(np.full((10, 1), 3)) for _ in range(7)][-1][3][0]["steps"] == 16

@@ -39,7 +39,7 @@ def test_the_seed_decides_the_task_and_the_global_generators_stay(play):
     before = torch.get_rng_state(), random.getstate()
     first, other, again = (play(env, seed)[2][-1] for seed in (0, 1, 0))
     assert first == again != other
-    assert first["steps"] == family.draw(0).steps
+    assert first["steps"] == family.for_episode(0).steps
     assert torch.equal(torch.get_rng_state(), before[0])
     assert random.getstate() == before[1]
     assert list(env.spec.kwargs["task"]) == [family]
@@ -50,7 +50,7 @@ def test_each_cohort_draws_from_its_first_seed():
     envs = gym.make_vec("LHOpt-v0", 4, task=family, decisions=1, cohort_size=2)
     envs.reset(seed=0)
     steps = envs.step([envs.neutral_action] * 4)[4]["final_info"]["steps"]
-    assert steps.tolist() == [family.draw(seed).steps for seed in (0, 0, 2, 2)]
+    assert steps.tolist() == [family.for_episode(seed).steps for seed in (0, 0, 2, 2)]
 
 
 def test_weights_set_the_shares(make_task):

@@ -1,6 +1,9 @@
 import gzip
 import hashlib
+import http.client
+import io
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -46,6 +49,27 @@ def test_a_wrong_download_is_refused_and_not_kept(tmp_path):
     with pytest.raises(ValueError, match="checksum"):
         source(tmp_path, published=b"other").read()
     assert not (tmp_path / "cache").exists()
+
+
+def test_a_download_that_is_cut_short_says_what_to_do(tmp_path, monkeypatch):
+    wire = mock.Mock(makefile=lambda *_: io.BytesIO(b"HTTP/1.1 200 OK\r\nContent-Length: 100\r\n\r\nshort"))
+    (response := http.client.HTTPResponse(wire)).begin()
+    monkeypatch.setattr("urllib.request.urlopen", lambda *_, **__: response)
+    with pytest.raises(OSError, match=r"Could not download.*LHOPT_DATA"):
+        source(tmp_path).read()
+
+
+def test_another_file_of_the_same_name_hides_nothing(tmp_path, monkeypatch):
+    wanted = source(tmp_path)
+    monkeypatch.setenv("LHOPT_DATA", str(tmp_path / "named"))
+    for folder, content in (("a", b"other"), ("b", b"pixels")):
+        (tmp_path / "named" / folder).mkdir(parents=True)
+        (tmp_path / "named" / folder / "set.gz").write_bytes(gzip.compress(content))
+    (tmp_path / "published.gz").unlink()
+    assert wanted.read() == b"pixels"
+    (tmp_path / "named/b/set.gz").unlink()
+    with pytest.raises(ValueError, match=r"a/set\.gz does not have the expected checksum"):
+        wanted.read()
 
 
 def test_the_named_folder_comes_first_and_missing_data_says_what_to_do(tmp_path, monkeypatch):
