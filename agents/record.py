@@ -53,6 +53,8 @@ class RecordSettings(Settings):
 
 def _environment(settings: RecordSettings, agent: Agent | None) -> gym.Env[Any, Any]:
     """Its keywords are plain values where they can be, so that Minari can make it again."""
+    if settings.split and "task" not in settings_of(settings.id):
+        raise ValueError(f"{settings.id} has no splits. Pass --id LHOptMini-v0, or leave out --split.")
     row, given = settings_of(settings.id), {"task": list(settings.task), "split": settings.split}
     keywords: dict[str, Any] = {key: value for key, value in given.items() if value}
     if agent is not None:
@@ -113,7 +115,7 @@ def record(settings: RecordSettings) -> None:
     check_writable(settings.out, "--out")
     # Minari takes its folder from this variable. The data set moves into place only once it is whole.
     with (
-        tempfile.TemporaryDirectory(prefix=".", dir=settings.out) as draft,
+        tempfile.TemporaryDirectory(prefix=".", dir=settings.out.resolve()) as draft,
         mock.patch.dict(os.environ, MINARI_DATASETS_PATH=draft),
         warnings.catch_warnings(),
     ):

@@ -15,6 +15,7 @@ from lhopt_env.agents.workers import open_workers
 from lhopt_env.benchmarks import aggregates, controllers, figures
 from lhopt_env.benchmarks.controllers import Scorer, episode_score
 from lhopt_env.benchmarks.peers import optional
+from lhopt_env.benchmarks.policies import load_policies
 from lhopt_env.benchmarks.results import made_with
 from lhopt_env.benchmarks.tables import NOTHING, Table, markdown, show
 from lhopt_env.files import check_new, write_atomically
@@ -98,7 +99,7 @@ def table(results: dict[str, dict[str, Any]]) -> Table:
             better = None if method == first else aggregates.probability_of_improvement(scores[first], own)
             row[f"P({_label(first)} is better)"] = show(better)
         rows.append(row)
-    note = "Intervals of 95%, by a bootstrap of the runs within each task. The training time is the longest run's."
+    note = "Several runs give intervals of 95%, by a bootstrap within each task. The time is the longest run's."
     return Table("Scores on the test split", [*rows[0]], [[*row.values()] for row in rows], [note])
 
 
@@ -107,8 +108,7 @@ def baselines(settings: BaselineSettings) -> None:
         raise ValueError(f"Unknown method {method!r}. Choose from: {', '.join(METHODS)}.")
     if "recurrent-ppo" in settings.methods:
         optional("sb3_contrib")
-    for source in settings.policy:
-        load_agent(source)
+    load_policies(settings.policy)
     runs = dict.fromkeys(settings.methods, settings.seeds) | ({YOURS: len(settings.policy)} if settings.policy else {})
     learners = [method for method in settings.methods if METHODS[method][1] is None]
     policies = [f"{method}-{run}.safetensors" for method in learners for run in range(settings.seeds)]

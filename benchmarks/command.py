@@ -1,12 +1,10 @@
 """`lhopt bench`: how much training one untuned run saves, against optimisers that were tuned."""
 
 import asyncio
-import pickle
 from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any, Literal
 
-import cloudpickle
 from pydantic import Field, field_validator
 from tqdm import tqdm
 
@@ -15,6 +13,7 @@ from lhopt_env.benchmarks.cache import SHIPPED, check_store
 from lhopt_env.benchmarks.identity import digest, neighbours_hash, source_hash
 from lhopt_env.benchmarks.methods import METHODS, Bench, choose_methods
 from lhopt_env.benchmarks.peers import optional
+from lhopt_env.benchmarks.policies import load_policies
 from lhopt_env.benchmarks.report import render
 from lhopt_env.benchmarks.results import Results, compare, judge_task, made_with, over_training_seeds, summarise
 from lhopt_env.benchmarks.runner import Runner
@@ -24,7 +23,6 @@ from lhopt_env.benchmarks.tables import as_markdown
 from lhopt_env.devices import usable
 from lhopt_env.files import check_new, check_writable, write_atomically
 from lhopt_env.policy.agent import Agent
-from lhopt_env.policy.loading import load_agent
 from lhopt_env.references import file_of, is_reference
 from lhopt_env.settings import Settings
 from lhopt_env.tasks.registry import fixed_tasks
@@ -97,30 +95,6 @@ def _methods(settings: BenchSettings, tasks: list[str]) -> list[str]:
     return methods
 
 
-def _load_policy(source: str) -> Agent:
-    """It is built once and copied to the workers, so that all runs judge the same agent."""
-    agent = load_agent(source)
-    try:
-        cloudpickle.dumps(agent)
-    except (TypeError, pickle.PicklingError) as error:
-        raise ValueError(f"The agent {source} cannot be sent to the workers: {error}.") from None
-    return agent
-
-
-def _load_policies(sources: tuple[str, ...]) -> list[Agent]:
-    agents, seen = list(map(_load_policy, sources)), dict[str, str]()
-    for source, agent in zip(sources, agents, strict=True):
-        if (identity := digest(agent)) in seen:
-            raise ValueError(f"{seen[identity]} and {source} are the same agent. Give each training seed once.")
-        if digest(dict(agent.settings)) != digest(dict(agents[0].settings)):
-            raise ValueError(
-                f"{sources[0]} and {source} have different settings, so they are no training seeds of one agent. "
-                "Give each a benchmark of its own."
-            )
-        seen[identity] = source
-    return agents
-
-
 def _prepare_output(settings: BenchSettings, tasks: list[str]) -> None:
     """Fails before the hours of work, not after them."""
     check_writable(cache_folder() / "runs", "The cache, which LHOPT_CACHE moves,")
@@ -161,7 +135,7 @@ async def _judge(
 def run_benchmark(settings: BenchSettings, pool: Executor) -> Results:
     tasks = _tasks(settings)
     methods = _methods(settings, tasks)
-    policies = _load_policies(settings.policy) if any(METHODS[name].needs_policy for name in methods) else []
+    policies = load_policies(settings.policy) if any(METHODS[name].needs_policy for name in methods) else []
     _prepare_output(settings, tasks)
     # Grids widen as results come in, so the total grows and no time remaining can be told.
     layout = "{n_fmt} jobs done of {total_fmt} known so far [{elapsed}]"

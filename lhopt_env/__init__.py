@@ -1,4 +1,4 @@
-"""Steer PyTorch training with an agent: the environment `LHOpt-v1`, and the optimiser `LHOpt`."""
+"""Steer PyTorch training with an agent: Gymnasium environments, and the optimiser `LHOpt`."""
 
 from pathlib import Path
 

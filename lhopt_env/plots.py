@@ -34,6 +34,10 @@ def _draw_values(axes: Axes, histories: Mapping[str, History], name: str) -> lis
         # A value holds over the window that ends at its step.
         style = "default" if name == "loss" else "steps-pre"
         axes.plot([entry["steps"] for entry in history], values, drawstyle=style, label=_plain(label))
+        if name == "loss" and (points := [(e["steps"], e["validation"]) for e in history if e.get("validation")]):
+            steps, validated = zip(*points, strict=True)
+            axes.plot(steps, validated, "--", color=axes.lines[-1].get_color(), label=f"{_plain(label)}, validation")
+            drawn += filter(math.isfinite, validated)
     return drawn
 
 
@@ -60,8 +64,8 @@ def draw(histories: Mapping[str, History], action_names: Sequence[str]) -> Figur
         axes.grid(alpha=0.3)
         if index >= len(names) - columns:
             axes.set_xlabel("step")
-        if index == 0 and len(histories) > 1:
-            axes.legend()
+        if index == 0 and len(axes.lines) > 1:
+            axes.legend(fontsize=8)
     return figure
 
 

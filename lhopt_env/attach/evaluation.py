@@ -33,7 +33,7 @@ class Evaluation:
         self, weights: ModelWeights, buffers: BufferKeeper, validator: Validator | None, average: bool | None
     ) -> None:
         self._weights, self._buffers, self._validator, self._wish = weights, buffers, validator, average
-        self._losses, self._best, self._edits = Losses(), BestWeights(weights), Edits()
+        self.losses, self._best, self._edits = Losses(), BestWeights(weights), Edits()
         # Whether `validate` may have changed since it gave the best loss, and whether the end waits for the weights.
         self._doubtful = self._ending = False
         self.inside = False
@@ -126,22 +126,22 @@ class Evaluation:
         self._core.report_validation(np.array([loss]), np.ones(1, dtype=bool))
         if not self.has_best() and loss == math.inf:
             warnings.warn("No validation loss has been finite yet, so LHOpt has no best weights to keep.", stacklevel=2)
-        if self._losses.add(loss, self._step, self.inside and self._has_average):
+        if self.losses.add(loss, self._step, self.inside and self._has_average):
             self._best.keep()
 
     def has_best(self) -> bool:
         """A model that was pruned, or has gained or lost parts, is in another stage."""
-        if self._losses.best < math.inf and not self._best.fit():
+        if self.losses.best < math.inf and not self._best.fit():
             self._forget_best()
-        return self._losses.best < math.inf
+        return self.losses.best < math.inf
 
     def _forget_best(self) -> None:
-        self._losses.forget_best()
+        self.losses.forget_best()
         self._best.forget()
 
     def begin_stage(self) -> None:
         """The run goes on past its planned end, perhaps on other data. Only `validate` can score its best again."""
-        self._doubtful, self._losses.ended = True, False
+        self._doubtful, self.losses.ended = True, False
         if self._validator is None:
             self._forget_best()
 
@@ -151,22 +151,22 @@ class Evaluation:
     def _score_best_again(self, validator: Validator) -> None:
         if self.has_best():
             with self._weights.holding(None), self._best.tried():
-                self._losses.best = self._score(validator)
+                self.losses.best = self._score(validator)
         self._doubtful = False
 
     def before_decision(self) -> dict[str, Any]:
         """Returns what goes into the history."""
-        self._losses.ended = False
+        self.losses.ended = False
         if (validator := self._validator) is not None and validator.affordable(self._ranks):
             if self._doubtful:
                 self._score_best_again(validator)
             with self.averaged(in_step=True):
                 self._add(self._score(validator))
-        return {} if self._losses.latest is None else {"validation": self._losses.latest}
+        return {} if self.losses.latest is None else {"validation": self.losses.latest}
 
     def finish(self) -> None:
         """Ends a run whose budget is spent, as soon as the model holds its own weights."""
-        clock, losses = self._core.clock, self._losses
+        clock, losses = self._core.clock, self.losses
         self._ending = self.inside
         if self.inside or not clock.finished[0] or losses.ended:
             return
@@ -180,7 +180,7 @@ class Evaluation:
 
     def end(self) -> None:
         """Leaves the best weights in the model. All ranks must call."""
-        if self._losses.ended:
+        if self.losses.ended:
             return
         try:
             if self._validator is not None:
@@ -188,10 +188,10 @@ class Evaluation:
         finally:
             # Also where `validate` was interrupted.
             self._end_on_reports()
-            self._losses.ended = True
+            self.losses.ended = True
 
     def _end_on_scores(self, validator: Validator) -> None:
-        losses, earlier = self._losses, self._losses.best
+        losses, earlier = self.losses, self.losses.best
         self._score_best_again(validator)
         if self._has_average:
             with self.averaged():
@@ -213,12 +213,12 @@ class Evaluation:
         return ON_FRESH_DATA if repeats and repeats.state.batch[0] and not repeats.state.rate[0] else USUAL
 
     def _end_on_reports(self) -> None:
-        losses = self._losses
+        losses = self.losses
         if losses.has_risen(self._doubt) or (losses.best_is_average and not losses.since_best and self._has_average):
             self._go_back()
 
     def _go_back(self) -> None:
-        losses = self._losses
+        losses = self.losses
         if not self.has_best():
             return
         if losses.best_step < losses.latest_step:
@@ -227,6 +227,7 @@ class Evaluation:
         self._best.restore()
         self._buffers.keep()
         self._core.average.restart(range(len(self._core.params)))
+        losses.abandoned = losses.since_best or losses.abandoned
         losses.latest, losses.since_best, losses.best_is_average = losses.best, [], False
 
     def count_tensors(self) -> int:
@@ -245,7 +246,7 @@ class Evaluation:
             # Each rank has a sample of its own.
             "edits": {} if sharded else self._edits.save(),
         }
-        return {"losses": asdict(self._losses), "validated": self._validator is not None}, tensors
+        return {"losses": asdict(self.losses), "validated": self._validator is not None}, tensors
 
     def after_loading(self, tensors: Mapping[str, Any]) -> None:
         self._buffers.begin()
@@ -259,7 +260,7 @@ class Evaluation:
         other = Evaluation(copy.copy(self._weights), self._buffers, self._validator, self._wish)
         core.average.kept, core.average.statistics = self._core.average.kept, copy.deepcopy(tensors["statistics"])
         other.follow(core, parameters, None)
-        other._losses, other._edits = Losses(**saved["losses"]), Edits(**tensors["edits"])
+        other.losses, other._edits = Losses(**saved["losses"]), Edits(**tensors["edits"])
         other._best, other._doubtful = BestWeights(other._weights, tensors["best"], tensors["extra_states"]), True
         other._ended_by_caller = self._ended_by_caller
         if saved["validated"] and self._validator is None:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from lhopt_env.attach import signs
 from lhopt_env.attach.attribution import Attribution, Reason
 from lhopt_env.attach.health import trouble
 from lhopt_env.attach.history import Entry, rates, schedule_now, tensor_names, window_loss
+from lhopt_env.attach.losses import Losses
 from lhopt_env.optim.core import InnerOptimizer
 from lhopt_env.optim.heuristics.choice import repeats_of
 from lhopt_env.optim.invalid.guard import Skip
@@ -30,23 +31,35 @@ _MEANINGS = {
     "cosine-consecutive-moves": ("it went back and forth", "it kept going one way"),
     "cosine-move-weights": ("it was hardly growing", "it was growing"),
     "fall-share": ("it mattered little to the loss", "it mattered much to the loss"),
-    "log-fall-per-weight": ("each of its weights mattered little", "each of its weights mattered much"),
+    "log-fall-per-weight": ("it mattered little for its size", "it mattered much for its size"),
+    "gradient-trend": ("the gradient was shrinking", "the gradient was growing"),
+    "gradient-drop": ("the gradient was near its peak", "the gradient was far below its peak"),
+    "log-steps": ("the run was still short", "the run had grown long"),
+    "log-planned-passes": ("the data hardly repeated", "the data repeated often"),
+    "log-weights-per-example": ("there was much data for the model", "there was little data for the model"),
     "early": ("the start was over", "the run had just begun"),
     "progress": ("most of the run lay ahead", "the run was well under way"),
 }
 
 
 def explain(
-    core: InnerOptimizer, history: Sequence[Entry], skips: Sequence[Skip], agent: Agent | None, ascending: bool = False
+    core: InnerOptimizer,
+    history: Sequence[Entry],
+    skips: Sequence[Skip],
+    validation: Losses,
+    agent: Agent | None,
+    ascending: bool = False,
+    frozen: Collection[int] = (),
 ) -> str:
+    """`frozen` holds the indices of the parameters that take no gradient now."""
     if not core.clock.state.steps[0]:
         return "No step has been taken yet."
     parts = (
         [_progress(core, history)],
-        _rates_in_force(core),
+        _rates_in_force(core, frozen),
         _moved_most(core, history, agent),
         _skipped(int(core.invalid.state.skipped[0]), skips),
-        _signs(core, history, agent, ascending),
+        _signs(core, history, validation, agent, ascending),
     )
     return "\n\n".join("\n".join(map(_printable, lines)) for lines in parts if lines)
 
@@ -77,8 +90,10 @@ def _progress(core: InnerOptimizer, history: Sequence[Entry]) -> str:
     return text
 
 
-def _rates_in_force(core: InnerOptimizer) -> list[str]:
-    in_force = rates(core, factor=(factor := schedule_now(core).item()))
+def _rates_in_force(core: InnerOptimizer, frozen: Collection[int]) -> list[str]:
+    names, updated = tensor_names(core), rates(core, factor=(factor := schedule_now(core).item()))
+    stopped = {names[index] for index in frozen}
+    in_force = {name: rate for name, rate in updated.items() if name not in stopped}
     modules: dict[str, list[float]] = {}
     # As deep into the model as the lines allow.
     for depth in range(max((name.count(".") for name in in_force), default=0) + 1, 0, -1):
@@ -88,7 +103,7 @@ def _rates_in_force(core: InnerOptimizer) -> list[str]:
         if len(modules) <= MOST_MODULES:
             break
     if not modules:
-        return ["No weight has been updated."]
+        return ["No weight is being updated."]
     title = "Rates at the last step" if core.clock.finished[0] else "Rates in force"
     lines = [title + (f", with the schedule at {_number(100 * factor)}% of its peak:" if factor < 0.995 else ":")]
     shown = list(modules.items())[:MOST_MODULES]
@@ -97,9 +112,11 @@ def _rates_in_force(core: InnerOptimizer) -> list[str]:
         lines.append(f"  {module:{max(len(name) for name, _ in shown)}}  {span}")
     if rest := [rate for own in list(modules.values())[MOST_MODULES:] for rate in own]:
         lines.append(f"  and {len(modules) - MOST_MODULES} more modules, at {min(rest):.1e} to {max(rest):.1e}")
-    trained = (name for name, param in zip(tensor_names(core), core.params, strict=True) if param.trainable)
-    if idle := [name for name in trained if name not in in_force]:
+    trained = (name for name, param in zip(names, core.params, strict=True) if param.size and name not in stopped)
+    if idle := [name for name in trained if name not in updated]:
         lines.append(f"No gradient has reached {_listed(idle)}.")
+    if since := [name for name in updated if name in stopped]:
+        lines.append(f"Frozen on the way: {_listed(since)}.")
     return lines
 
 
@@ -118,7 +135,7 @@ def _moved_most(core: InnerOptimizer, history: Sequence[Entry], agent: Agent | N
     together = len(moved) == np.count_nonzero(core.updater.state.count[0]) > 1 and np.ptp(logs[moved]) < 1e-9
     attribution, lines = Attribution(core, history, agent), ["Moved most since the start, before the schedule:"]
     for index in moved[: 1 if together else MOST_MOVED]:
-        move = f"{'raised' if logs[index] > 0 else 'lowered'} {_number(math.exp(abs(logs[index])))} times"
+        move = f"{'raised' if logs[index] > 0 else 'lowered'} by a factor of {_number(math.exp(abs(logs[index])))}"
         reasons = " and ".join(map(_because, attribution.reasons(index, logs[index])))
         lines.append(f"  {'all tensors' if together else names[index]}: {move}{f', as {reasons}' if reasons else ''}.")
     return lines
@@ -142,13 +159,22 @@ def _skipped(count: int, skips: Sequence[Skip]) -> list[str]:
     return lines
 
 
-def _signs(core: InnerOptimizer, history: Sequence[Entry], agent: Agent | None, ascending: bool) -> list[str]:
-    validated, repeats = any("validation" in entry for entry in history), repeats_of(core)
-    fitting = signs.overfitting(history) if validated else repeats and signs.repetition(repeats.readings(core.clock))
-    found = [fitting, signs.stall(history, ascending)]
-    # `signs.stall` has looked at the loss.
+def _signs(
+    core: InnerOptimizer, history: Sequence[Entry], validation: Losses, agent: Agent | None, ascending: bool
+) -> list[str]:
+    validated, repeats = validation.latest is not None, repeats_of(core)
+    if validated:
+        fitting = signs.overfitting(validation, history)
+    else:
+        fitting = repeats and signs.repetition(repeats.readings(core.clock))
+    # The last window of a finished run has no decision.
+    so_far = [*history, *[{"step": core.clock.state.steps[0], "loss": window_loss(core)}] * core.clock.first_finished]
+    found = [fitting, signs.setback(so_far, ascending) or signs.stall(history, ascending)]
+    # Those have looked at the loss.
     if fault := trouble([entry | {"loss": None} for entry in history], agent, ascending):
         found.append(f"Trouble: {fault}.")
     unseen = [] if window_loss(core) is not None else ["A stall would go unseen: pass the loss, as step(loss=loss)."]
     unseen += [] if validated or fitting else ["Overfitting would go unseen: pass validate=."]
-    return ([line for line in found if line] or ["Its history shows nothing wrong."]) + unseen
+    seen = ["a stall"] * (window_loss(core) is not None) + ["overfitting"] * validated
+    clear = [f"There is no sign of {' or of '.join(seen)}."] if seen else []
+    return ([line for line in found if line] or clear) + unseen

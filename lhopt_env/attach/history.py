@@ -58,6 +58,7 @@ def windows(core: InnerOptimizer, history: Sequence[Entry]) -> list[Entry]:
         {
             "steps": end["step"],
             "loss": end["loss"],
+            "validation": end.get("validation"),
             "hyperparameters": start["hyperparameters"],
             # The entries of a state of an earlier release have none.
             "rates": {name: rate * end["schedule"] for name, rate in start.get("rates", {}).items()},

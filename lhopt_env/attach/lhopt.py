@@ -469,7 +469,9 @@ class LHOpt(torch.optim.Optimizer):
 
     def explain(self) -> str:
         """A short text: the rates in force, what was moved most and why, skipped steps, and any sign of trouble."""
-        return explain(self._core, self.history, self.skips, self.policy, self._ascending)
+        frozen = [index for index, parameter in enumerate(self._parameters) if not parameter.requires_grad]
+        validation = self._evaluation.losses
+        return explain(self._core, self.history, self.skips, validation, self.policy, self._ascending, frozen)
 
     def plot(self) -> "Figure":
         """The loss, each tensor's rate in force and the other hyperparameters so far, as a matplotlib figure."""

@@ -24,6 +24,11 @@ USUAL, ON_FRESH_DATA, NONE = Doubt(12, 3), Doubt(5, 4), Doubt(MOST + 1, 0)
 _SECOND_DIFFERENCE = 0.6745 * math.sqrt(6)
 
 
+def noise(losses: np.ndarray) -> float:
+    """The deviation about a smooth curve, from the median of the second differences. It is 0 for fewer than four."""
+    return float(np.median(np.abs(np.diff(losses, 2)))) / _SECOND_DIFFERENCE if len(losses) > 3 else 0.0
+
+
 @dataclass
 class Losses:
     """One that is not finite counts as infinite."""
@@ -37,17 +42,19 @@ class Losses:
     interval: int = 0
     ended: bool = False
     """Whether the end of this stage has been dealt with."""
+    abandoned: list[float] = field(default_factory=list)
+    """What `since_best` was when the model went back to the best weights."""
 
     def add(self, loss: float, step: int, of_average: bool) -> bool:
         """Returns whether it is the best."""
         self.latest, self.latest_step, self.interval = loss, step, step - self.latest_step
         if improved := loss < self.best:
-            self.best, self.best_step, self.best_is_average = loss, step, of_average
+            self.best, self.best_step, self.best_is_average, self.abandoned = loss, step, of_average, []
         self.since_best = [] if improved else [*self.since_best[1 - MOST :], loss]
         return improved
 
     def forget_best(self) -> None:
-        self.best, self.since_best = math.inf, []
+        self.best, self.since_best, self.abandoned = math.inf, [], []
 
     def has_risen(self, doubt: Doubt, times: int = 1) -> bool:
         """Whether so many of the latest losses are above the best, by more than measuring on a batch would explain."""

@@ -1,4 +1,4 @@
-"""Signs of overfitting and of a stall in a run's history, each as a sentence with what to try."""
+"""Signs of trouble in a run's losses, each as a sentence with what to try."""
 
 import math
 from collections.abc import Sequence
@@ -6,69 +6,83 @@ from collections.abc import Sequence
 import numpy as np
 
 from lhopt_env.attach.history import Entry
+from lhopt_env.attach.losses import Losses, noise
 
-# A smaller share of the loss is no change, and nor are fewer standard errors.
-LEAST_CHANGE, ERRORS = 0.01, 3
-# The losses that each side of a comparison needs.
+# A training loss that falls by less than the first share has stalled. A validation loss must rise by the second.
+LEAST_FALL, LEAST_RISE = 0.01, 0.05
+# Nor is a change of fewer standard errors a rise.
+ERRORS = 3
+# The losses that stand for the start or the end.
 SPAN = 3
+# A loss below this share of its first is solved, however it wobbles.
+SOLVED = 0.01
 # With this many passes, over fewer examples than it has weights, a model can learn them by heart.
 MANY_PASSES = 10
 
 
-def _noise(losses: np.ndarray) -> float:
-    """The deviation about a smooth curve, from the median of the second differences."""
-    return float(np.median(np.abs(np.diff(losses, 2)))) / (0.6745 * math.sqrt(6))
+def _training_losses(history: Sequence[Entry]) -> tuple[np.ndarray, np.ndarray]:
+    steps, losses = np.array([(e["step"], e["loss"]) for e in history if e["loss"] is not None]).reshape(-1, 2).T
+    return steps, losses
 
 
-def _is_above(high: np.ndarray, low: np.ndarray, noise: float) -> bool:
-    error = noise * math.sqrt(1 / len(high) + 1 / len(low))
-    return bool(high.mean() - low.mean() > max(LEAST_CHANGE * abs(low.mean()), ERRORS * error))
-
-
-def _series(history: Sequence[Entry], key: str) -> tuple[np.ndarray, np.ndarray]:
-    pairs = [(entry["step"], entry[key]) for entry in history if entry.get(key) is not None]
-    steps, values = np.array([pair for pair in pairs if math.isfinite(pair[1])]).reshape(-1, 2).T
-    return steps, values
+def setback(history: Sequence[Entry], ascending: bool) -> str | None:
+    """A training loss that has lost half of what it had gained, or more."""
+    steps, losses = _training_losses(history)
+    if len(losses) < 3 * SPAN:
+        return None
+    costs = -losses if ascending else losses
+    levels = np.convolve(costs, np.full(SPAN, 1 / SPAN), "valid")
+    best, margin = int(levels.argmin()), 2 * ERRORS * noise(costs)
+    if levels[0] - levels[best] <= margin or costs[-1] - levels[best] <= max((levels[0] - levels[best]) / 2, margin):
+        return None
+    held = np.flatnonzero(costs <= (levels[0] + levels[best]) / 2)[-1]
+    return (
+        f"Setback: the training loss was {losses[held]:.3g} at step {steps[held]:.0f}, and is now {losses[-1]:.3g}. "
+        "Check whether the data or the loss changed there, and go back to a checkpoint from before."
+    )
 
 
 def stall(history: Sequence[Entry], ascending: bool) -> str | None:
     """Sets the last third of the steps against the first windows, and against the third before."""
-    steps, losses = _series(history, "loss")
+    steps, losses = _training_losses(history)
     thirds = np.ceil(3 * steps / steps.max(initial=1))
     first, middle, last = ((-1 if ascending else 1) * losses[part] for part in (slice(SPAN), thirds == 2, thirds == 3))
-    if min(len(middle), len(last)) < SPAN - 1 or len(losses) < 4 * SPAN:
+    if min(len(middle), len(last)) < SPAN - 1 or len(losses) < 4 * SPAN or 0 <= last.mean() < SOLVED * first.mean():
         return None
-    noise, now = _noise(np.concatenate([middle, last])), losses[thirds == 3].mean()
+    scatter, now = noise(np.concatenate([middle, last])), losses[thirds == 3].mean()
     # The first windows are a few batches each, and so much noisier.
-    if not _is_above(first, last, noise * math.sqrt(steps[-1] / len(steps) / steps[0])):
+    error = scatter * math.sqrt(steps[-1] / len(steps) / steps[0] / SPAN)
+    if first.mean() - last.mean() <= max(LEAST_FALL * abs(now), ERRORS * error):
         return (
-            f"Stall: the training loss began near {losses[:SPAN].mean():.3g}, and is now {now:.3g}. Check the data, "
-            "the labels, and that the loss reaches the parameters."
+            f"Stall: the training loss began near {losses[:SPAN].mean():.3g}, and is still near {now:.3g}. Check the "
+            "data, the labels, and that the loss reaches the parameters."
         )
-    if not _is_above(middle, last, noise):
+    # Noise may hide a stall, but a large fall that it makes uncertain is none.
+    error = scatter * math.sqrt(1 / len(middle) + 1 / len(last))
+    if middle.mean() - last.mean() <= np.clip(ERRORS * error, LEAST_FALL * abs(now), LEAST_RISE * abs(now)):
         return (
             f"Stall: the training loss is near {now:.3g}, with no clear gain since step {steps[thirds < 2].max():.0f}. "
-            "If that is as good as the data allows, a shorter run will do. If not, try a larger model or batch."
+            "That may be as good as the data allows, or a plateau that passes. If it lasts, try a larger model."
         )
     return None
 
 
-def overfitting(history: Sequence[Entry]) -> str | None:
-    steps, losses = _series(history, "validation")
-    # An entry repeats the latest loss until there is another.
-    steps, losses = (each[np.diff(losses, prepend=np.nan) != 0] for each in (steps, losses))
-    if len(losses) < SPAN or (best := int(losses.argmin())) >= len(losses) - 2:
+def overfitting(validation: Losses, history: Sequence[Entry]) -> str | None:
+    best, later = validation.best, np.array(validation.abandoned or validation.since_best)
+    if validation.latest == math.inf:
+        return "The latest validation loss is not finite. Check the validation data, and the model in evaluation mode."
+    # The best of many noisy losses is itself too low, hence the wide margin.
+    margin = max(LEAST_RISE * abs(best), 2 * ERRORS * noise(later := later[np.isfinite(later)]))
+    if not len(later) or min(later[-2:]) - best <= margin:
         return None
-    lowest, latest = losses[max(best - 1, 0) : best + 2], losses[max(best + 2, len(losses) - SPAN) :]
-    if not _is_above(latest, lowest, _noise(losses[best:])):
-        return None
-    found = f"the validation loss was lowest, {losses[best]:.3g}, near step {steps[best]:.0f}, and rose to "
-    trained_at, trained = _series(history, "loss")
-    found, trained = f"{found}{losses[-1]:.3g}", trained[trained_at >= steps[best]]
-    if len(trained) and trained[-1] >= trained[0]:
-        return f"Worse on both sets: {found}, and the training loss did not fall. Check whether the data changed."
-    found += f", while the training loss fell from {trained[0]:.3g} to {trained[-1]:.3g}" if len(trained) else ""
-    return f"Overfitting: {found}. Try more data, augmentation, dropout, a smaller model or a shorter run."
+    found = f"the validation loss was lowest, {best:.3g}, at step {validation.best_step}, and rose to {later[-1]:.3g}"
+    back = " The model went back to the weights of that step." if validation.abandoned else ""
+    steps, losses = _training_losses(history)
+    if len(since := losses[steps >= validation.best_step]) > 1:
+        found += f", while the training loss went from {since[0]:.3g} to {since[-1]:.3g}"
+        if since[-1] - since[0] > (later[-1] - best) / 2:
+            return f"Worse on both sets: {found}.{back} Check whether the data changed."
+    return f"Overfitting: {found}.{back} Try more data, augmentation, dropout, a smaller model or a shorter run."
 
 
 def repetition(readings: dict[str, np.ndarray]) -> str | None:

@@ -10,6 +10,7 @@ import torch
 
 from lhopt_env.attach import history
 from lhopt_env.attach.explanation import explain
+from lhopt_env.attach.losses import Losses
 from lhopt_env.backends.base import Backend
 from lhopt_env.env.rewards import REWARDS, Outcome, score_so_far, terminal
 from lhopt_env.env.scores import Reference
@@ -193,7 +194,12 @@ class Run:
         return [history.rates(self.optimizer, member, factor) for member, factor in factors]
 
     def explain(self, agent: Agent | None) -> str:
-        return explain(self.optimizer, self.history or (), self._backend.skips, agent)
+        core, entries, validation = self.optimizer, self.history or [], Losses()
+        now = {"step": int(core.clock.state.steps[0]), "validation": self._state.loss.item()}
+        for each in [*entries, now] if self.task.validation is not None else ():
+            validation.add(each["validation"], each["step"], core.average.kept)
+        frozen = [index for index, param in enumerate(core.params) if not param.trainable]
+        return explain(core, entries, self._backend.skips, validation, agent, frozen=frozen)
 
     def infos(self) -> list[dict[str, Any]]:
         counts = self.optimizer.clock.state

@@ -71,10 +71,11 @@ def _as_measured(name: str) -> dict[str, Any]:
 
 def reference_for(task: Task, settings: EnvSettings) -> Reference | None:
     """Of an adapted task. There is none unless its neutral run is the one that was measured."""
-    if task.name not in MINI_TASKS:
-        return None
-    measured = _as_measured(task.name)
-    if not (changed := [key for key, value in _what_is_trained(task, settings).items() if value != measured[key]]):
+    changed = ["task"]
+    if task.name in MINI_TASKS:
+        measured = _as_measured(task.name)
+        changed = [key for key, value in _what_is_trained(task, settings).items() if value != measured[key]]
+    if not changed:
         return reference_of(task.name)
     if settings.reward == "score":
         warnings.warn(

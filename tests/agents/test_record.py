@@ -18,7 +18,8 @@ def record(out, *more):
     ],
 )
 def test_minari_loads_the_episodes_and_they_replay(tmp_path, monkeypatch, name, flags):
-    assert record(tmp_path, *flags) == 0
+    monkeypatch.chdir(tmp_path.parent)
+    assert record(tmp_path.name, *flags) == 0
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     assert [*minari.list_local_datasets()] == [f"lhopt/{name}-v0"]
     data = minari.load_dataset(f"lhopt/{name}-v0")
@@ -39,6 +40,7 @@ def test_minari_loads_the_episodes_and_they_replay(tmp_path, monkeypatch, name, 
     ("flags", "message"),
     [
         (["--id", "LHOptMini-v0"], "which LHOptMini-v0 does not have"),
+        (["--split", "test"], "Pass --id LHOptMini-v0"),
         (["--name", "../mine-v0"], "must be a Minari id"),
         (["--id", "Mini"], "Unknown environment id"),
     ],

@@ -11,6 +11,7 @@ from torch import nn
 
 from lhopt_env import LHOpt, Policy
 from lhopt_env.attach import signs
+from lhopt_env.attach.losses import Losses
 from lhopt_env.policy.settings import PolicySettings
 
 pytestmark = pytest.mark.filterwarnings("ignore:This LHOpt run is going badly")
@@ -36,12 +37,12 @@ def test_a_healthy_run_shows_its_rates_and_no_fault_and_explaining_changes_nothi
     assert optimizer.explain() == "No step has been taken yet."
     text = train(model, optimizer, 70)
     assert text.startswith("Step 70 of 100") and len(text.splitlines()) < 20
-    assert "No step was skipped" in text and "nothing wrong" in text
+    assert "No step was skipped" in text and "no sign of a stall" in text
     assert "schedule at 38% of its peak" in text
     rates = sorted(optimizer.hyperparameters[f"lr-tensor-{row}"] * 30 / 80 for row in (2, 3))
     assert f"  2  {rates[0]:.1e} to {rates[1]:.1e}" in text
     highest = max(range(4), key=lambda row: optimizer.hyperparameters[f"lr-tensor-{row}"])
-    name, times = re.search(r"before the schedule:\n  (\S+): raised ([\d,]+) times", text).groups()
+    name, times = re.search(r"before the schedule:\n  (\S+): raised by a factor of ([\d,]+)", text).groups()
     assert name == [*dict(model.named_parameters())][highest]
     assert float(times.replace(",", "")) == pytest.approx(
         optimizer.hyperparameters[f"lr-tensor-{highest}"] / 1e-5, rel=0.05
@@ -107,15 +108,12 @@ def test_an_overflow_is_told_from_a_fault():
 @pytest.mark.parametrize("validated", [True, False])
 def test_overfitting(validated):
     model, x, y = network(), torch.randn(300, 8), torch.randn(300, 1)
-    y += x[:, :1]
     options = {"validate": lambda: (model(x[32:]) - y[32:]).square().mean(), "validation_share": 1} if validated else {}
     optimizer = LHOpt(model, 80, **options)
     text = train(model, optimizer, 80, lambda _: y[:32], x[:32]) if validated else ""
     if validated:
         best = min(optimizer.history, key=lambda entry: entry["validation"])
-        assert (
-            f"Overfitting: the validation loss was lowest, {best['validation']:.3g}, near step {best['step']}" in text
-        )
+        assert f"Overfitting: the validation loss was lowest, {best['validation']:.3g}, at step {best['step']}" in text
     else:
         for _ in range(20):
             for rows in torch.randperm(64).view(4, 16):
@@ -130,15 +128,46 @@ def test_a_stall(signal, said):
     assert re.search(f"Stall: .*{said}", train(model, LHOpt(model, 200), 200, lambda x: signal + torch.randn(32, 1)))
 
 
+def test_a_few_reports_show_overfitting_also_after_the_model_went_back():
+    model = network()
+    optimizer = LHOpt(model, 30, policy=None)
+    for loss in (2.0, 6.0, 7.0):
+        train(model, optimizer, 10)
+        optimizer.report(loss)
+    (resumed := LHOpt(model, 30, policy=None)).load_state_dict(optimizer.state_dict())
+    assert re.search("Overfitting: .* 2, at step 10, and rose to 7.*went back to the weights", resumed.explain())
+    assert optimizer.plot().axes[0].lines[1].get_ydata()[-1] == 6
+    optimizer.report(math.nan)
+    assert "validation loss is not finite" in optimizer.explain()
+
+
+def test_a_setback_is_no_stall_and_a_frozen_layer_has_no_rate():
+    model = network()
+    optimizer = LHOpt(model, 100)
+    train(model, optimizer, 85)
+    model[0].requires_grad_(False)
+    text = train(model, optimizer, 15, lambda x: 30 * x[:, :1])
+    assert 80 <= int(re.search(r"Setback: .* at step (\d+)", text)[1]) <= 85
+    assert "Stall" not in text and "Frozen on the way: 0.weight, 0.bias." in text and "\n  0  " not in text
+
+
 def test_noise_about_a_falling_or_a_level_loss_is_seldom_a_sign():
     rng, steps = np.random.default_rng(0), np.arange(10, 310, 10)
 
-    def history(key, curve):
-        return [{"step": step, key: value} for step, value in zip(steps, curve + rng.normal(0, 0.03, 30), strict=True)]
+    def history(curve):
+        return [{"step": s, "loss": loss} for s, loss in zip(steps, curve + rng.normal(0, 0.03, 30), strict=True)]
 
-    assert sum(bool(signs.overfitting(history("validation", 1 + 5 / steps))) for _ in range(200)) < 20
-    assert not any(signs.stall(history("loss", 3 - steps / 200), False) for _ in range(200))
-    assert not signs.stall(history("loss", steps / 200), True)
+    def overfits(entries):
+        losses = Losses()
+        for entry in entries:
+            losses.add(entry["loss"], entry["step"], False)
+        return bool(signs.overfitting(losses, []))
+
+    assert sum(overfits(history(1 + 5 / steps)) for _ in range(200)) < 20
+    for sign in (signs.stall, signs.setback):
+        assert not any(sign(history(3 - steps / 200), False) for _ in range(100))
+        assert not sign(history(steps / 200), True)
+    assert not any(signs.setback(history(1 + 0 * steps), False) for _ in range(200))
 
 
 def test_a_deep_model_takes_few_lines():

@@ -70,10 +70,12 @@ def test_the_score_follows_from_the_losses_and_is_the_return(name, raises):
     assert not any("score" in each for each in infos[:-1])
 
 
-@pytest.mark.parametrize("change", [{"steps": 20}, {"lr": 0.1}, {"rule": "sgd"}, {"fault_rate": 0.1}], ids=str)
+@pytest.mark.parametrize(
+    "change", [{"steps": 20}, {"lr": 0.1}, {"rule": "sgd"}, {"fault_rate": 0.1}, {"task": "diabetes-mlp"}], ids=str
+)
 def test_there_is_no_score_where_the_references_do_not_hold(play, change):
     with pytest.warns(UserWarning, match=f"do not hold for another {next(iter(change))}"):
-        assert "score" not in play(gym.make(ID, task="mini-quadratic-0.003", decisions=2, **change))[2][-1]
+        assert "score" not in play(gym.make(ID, decisions=2, **{"task": "mini-quadratic-0.003"} | change))[2][-1]
 
 
 @pytest.mark.filterwarnings("error")
