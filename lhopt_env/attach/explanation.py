@@ -166,7 +166,7 @@ def _signs(
     if validated:
         fitting = signs.overfitting(validation, history)
     else:
-        fitting = repeats and signs.repetition(repeats.readings(core.clock))
+        fitting = None if repeats is None else signs.repetition(repeats.readings(core.clock))
     # The last window of a finished run has no decision.
     so_far = [*history, *[{"step": core.clock.state.steps[0], "loss": window_loss(core)}] * core.clock.first_finished]
     found = [fitting, signs.setback(so_far, ascending) or signs.stall(history, ascending)]
