@@ -70,4 +70,5 @@ def test_the_results_open_whole():
         assert row.pop("worst_loss") is None
         assert row.pop("worst_overfit_loss") == {"task": "digits-conv", "ratio": row["loss_ratio"]["value"]}
     assert opened["tasks"][0].pop("overfits") is True
+    assert opened.pop("over_training_seeds") == []
     assert opened | {"format": 1} == stored

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from lhopt_env import Task
-from lhopt_env.env.rewards import Outcome, score
+from lhopt_env.env.rewards import Outcome, log_fall
 from lhopt_env.tasks.job import Job
 
 FLOOR = -math.log(100)
@@ -47,11 +47,11 @@ def test_without_a_validation_set_the_training_loss_pays(make_task, play):
     np.testing.assert_allclose(rewards, -np.diff(np.log([info["loss"] for info in infos])), atol=1e-7)
 
 
-def test_the_score_rises_as_a_loss_of_any_sign_falls():
+def test_the_log_fall_rises_as_a_loss_of_any_sign_falls():
     for first in (2.0, 0.0, -2.0):
-        scores = [score(Outcome(first, loss, 0, -math.inf, 1, True, False)) for loss in (5, 1, 0, -1e-3, -7)]
-        assert np.isfinite(scores).all()
-        assert (np.diff(scores) > 0).all()
+        falls = [log_fall(Outcome(first, loss, 0, -math.inf, 1, True, False)) for loss in (5, 1, 0, -1e-3, -7)]
+        assert np.isfinite(falls).all()
+        assert (np.diff(falls) > 0).all()
 
 
 def test_a_users_own_reward(make_task, play):

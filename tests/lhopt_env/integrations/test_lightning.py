@@ -27,6 +27,14 @@ class Module(lightning.LightningModule):
         return self.configure(self)
 
 
+def as_plain(history):
+    """Without the name that `Module` gives to the network."""
+    return [
+        entry | {"rates": {name.removeprefix("network."): rate for name, rate in entry["rates"].items()}}
+        for entry in history
+    ]
+
+
 @pytest.fixture
 def fit(problem, tmp_path):
     def run(rows, configure, resume=None, leave_out=(), **settings):
@@ -50,7 +58,7 @@ def test_returned_from_configure_optimizers_it_equals_the_plain_loop_and_ignores
         model, optimizer = fit(problem.rows(10), configure, max_epochs=3)
     expected = problem.plain(problem.rows(10), 3, policy=policy)
     assert torch.equal(problem.weights(model), problem.weights(expected[0]))
-    assert optimizer.history == expected[1].history
+    assert as_plain(optimizer.history) == expected[1].history
 
 
 def test_accumulation_by_lightning_is_pointed_out(problem, fit):
@@ -67,7 +75,7 @@ def test_the_helper_fills_in_the_budget_passes_the_loss_and_logs(problem, policy
     expected = problem.plain(problem.rows(15), 3, 2, policy=policy)
     assert (optimizer.total_steps, optimizer.finished) == (24, True)
     assert torch.equal(problem.weights(model), problem.weights(expected[0]))
-    assert optimizer.history == expected[1].history
+    assert as_plain(optimizer.history) == expected[1].history
     events = EventAccumulator(logger.log_dir).Reload()
     rates = [decision["hyperparameters"]["lr"] for decision in optimizer.history]
     assert [point.value for point in events.Scalars("lhopt/lr")] == pytest.approx(rates)
@@ -83,7 +91,7 @@ def test_float16_equals_the_plain_loop_and_clipping_there_is_refused(problem, po
         _, optimizer = fit(problem.rows(30), lambda module: use_lhopt(module, policy=policy), plugins=precision())
     expected = problem.plain(problem.rows(30), scaler=torch.amp.GradScaler("cpu", 2.0**22), policy=policy)[1]
     assert optimizer.skipped_steps > 3
-    assert optimizer.history == expected.history
+    assert as_plain(optimizer.history) == expected.history
     with pytest.raises(ValueError, match="LHOpt cuts outliers by itself"):
         fit(problem.rows(30), use_lhopt, plugins=precision(), gradient_clip_val=1.0)
 
