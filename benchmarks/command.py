@@ -117,8 +117,8 @@ async def _judge(
 ) -> Results:
     descriptions = dict(zip(tasks, await asyncio.gather(*map(runner.open, tasks)), strict=True))
     code = source_hash() + "".join(sorted({neighbours_hash(file_of(p)) for p in settings.policy if is_reference(p)}))
-    benches = [Bench(runner, descriptions, policy, settings.seeds, code) for policy in policies or [None]]
-    judged = await asyncio.gather(*(judge_task(benches, task, methods, settings.wall_clock) for task in tasks))
+    benches = [Bench(runner, descriptions, p, settings.seeds, code, settings.wall_clock) for p in policies or [None]]
+    judged = await asyncio.gather(*(judge_task(benches, task, methods) for task in tasks))
     title = ", ".join(tasks) if settings.task else settings.suite or "standard"
     title += "" if settings.device == "cpu" else f" on {settings.device}"
     return Results(

@@ -39,6 +39,7 @@ class Bench:
     Attributes:
         seeds: How many of the scoring seeds are used.
         code: A hash of the source that a steered run executes, ours and the user's.
+        timed: Whether the wall-clock time of the policy and its peers is measured.
     """
 
     runner: Runner
@@ -46,6 +47,7 @@ class Bench:
     policy: Any
     seeds: int
     code: str
+    timed: bool
 
     async def tuned(self, run: Run, start: float) -> Choice:
         return Choice(*await tune_rate(self.runner, run, start, suite_of(run.task).tuning_seeds))
@@ -150,7 +152,7 @@ async def _rule_single_rate(bench: Bench, task: str) -> Choice:
 
 async def _blind(bench: Bench, task: str) -> Choice:
     async def played(name: str) -> list[Outcome]:
-        return await bench.runner.outcomes(bench.steered(name, bench.policy), bench.scoring_seeds(name))
+        return await bench.runner.outcomes(bench.steered(name, bench.policy), bench.scoring_seeds(name), bench.timed)
 
     everywhere = [outcome for outcomes in await asyncio.gather(*map(played, bench.tasks)) for outcome in outcomes]
     longest = max(await played(task), key=lambda outcome: len(outcome.decisions))

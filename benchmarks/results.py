@@ -194,10 +194,11 @@ def _estimate(values: Sequence[Sequence[float]]) -> Estimate | None:
     return estimate([seeds for seeds in values if seeds])
 
 
-async def _entry(benches: Sequence[Bench], task: str, name: str, timed: bool) -> Entry:
+async def _entry(benches: Sequence[Bench], task: str, name: str) -> Entry:
     bench, method, runner = benches[0], METHODS[name], benches[0].runner
     seeds = bench.scoring_seeds(task, fresh=method.group == "instrument")
-    planned, timed = await asyncio.gather(*(method.plan(each, task) for each in benches)), timed and method.is_timed
+    planned = await asyncio.gather(*(method.plan(each, task) for each in benches))
+    timed = bench.timed and method.is_timed
     # A method that does not read the policy's weights plans the same run for every training seed.
     choice, distinct = planned[0], {each.run.key: each.run for each in planned}.values()
     played = await asyncio.gather(*(runner.outcomes(run, seeds, timed) for run in distinct))
@@ -212,11 +213,11 @@ async def _entry(benches: Sequence[Bench], task: str, name: str, timed: bool) ->
     return Entry(choice.run.settings, choice.tuning_runs, runs, speed_up, loss_ratio, seconds, ratio)
 
 
-async def judge_task(benches: Sequence[Bench], task: str, methods: Sequence[str], timed: bool) -> TaskResult:
+async def judge_task(benches: Sequence[Bench], task: str, methods: Sequence[str]) -> TaskResult:
     """With a `Bench` for each training seed of the policy."""
     bench = benches[0]
     _, entries = await asyncio.gather(
-        bench.ladder(task), asyncio.gather(*(_entry(benches, task, name, timed) for name in methods))
+        bench.ladder(task), asyncio.gather(*(_entry(benches, task, name) for name in methods))
     )
     ladder = await bench.ladder(task, [run.outcome for entry in entries for run in entry.runs])
     about = bench.tasks[task]

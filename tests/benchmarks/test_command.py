@@ -51,7 +51,7 @@ def test_every_method_on_a_users_task(judge, policy_file, executed, tmp_path, mo
     assert task.methods["adamw"].step_time_ratio == 1
     in_time = summary["policy"].speed_up.value / policy.step_time_ratio
     assert summary["policy"].wall_clock_speed_up.value == pytest.approx(in_time)
-    assert len(results.comparisons) == 20
+    assert len(results.comparisons) == 22
     for comparison in results.comparisons:
         ratio = summary[comparison.method].speed_up.value / summary[comparison.over].speed_up.value
         assert comparison.ratio.value == pytest.approx(ratio)
