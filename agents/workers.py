@@ -1,7 +1,6 @@
 """Workers that take jobs from one queue, here or on a Ray cluster, and are replaced when they die or hang."""
 
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -20,14 +19,6 @@ class Workers(Executor):
         self._threads = ThreadPoolExecutor(count)
         self._workers: dict[int, Worker] = {}
         self._lock, self._closed = threading.Lock(), False
-        self._spent = 0.0
-        self._since: dict[int, float] = {}
-
-    @property
-    def busy_seconds(self) -> float:
-        """The time for which workers have had a job, added over them."""
-        with self._lock:
-            return self._spent + sum(time.monotonic() - since for since in self._since.values())
 
     def _call(self, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
         thread, job = threading.get_ident(), pack(function, arguments)
@@ -36,7 +27,6 @@ class Workers(Executor):
                 raise WorkerLost("The workers have been stopped.")
             if thread not in self._workers:
                 self._workers[thread] = self._start()
-            self._since[thread] = time.monotonic()
         try:
             outcome = self._workers[thread].call(job, self._timeout)
         except WorkerLost:
@@ -44,9 +34,6 @@ class Workers(Executor):
                 if not self._closed:
                     self._workers.pop(thread).stop()
             raise
-        finally:
-            with self._lock:
-                self._spent += time.monotonic() - self._since.pop(thread)
         return unpack(outcome)
 
     def submit(self, function: Callable[..., Any], /, *arguments: Any) -> Future[Any]:  # type: ignore[override]

@@ -2,15 +2,20 @@
 
 import time
 from collections.abc import Callable, Mapping
-from statistics import median
+
+from lhopt_env.devices import synchronize
 
 
-def interleaved(contestants: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    """The median seconds of each. They take turns, so that a busy spell slows all alike."""
-    times: dict[str, list[float]] = {name: [] for name in contestants}
-    for _ in range(rounds):
-        for name, contestant in contestants.items():
-            start = time.perf_counter()
-            contestant()
-            times[name].append(time.perf_counter() - start)
-    return {name: median(seconds) for name, seconds in times.items()}
+def seconds_of(work: Callable[[], object], device: str = "cpu") -> float:
+    """With all that `work` has queued on the device, and none of what was queued before."""
+    synchronize(device)
+    start = time.perf_counter()
+    work()
+    synchronize(device)
+    return time.perf_counter() - start
+
+
+def in_turns(contestants: Mapping[str, Callable[[], float]], turns: int) -> dict[str, list[float]]:
+    """The seconds that each reports for each of its turns. They alternate, so that a busy spell slows all alike."""
+    rounds = [{name: turn() for name, turn in contestants.items()} for _ in range(turns)]
+    return {name: [each[name] for each in rounds] for name in contestants}
