@@ -9,14 +9,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_map_only
 
+from lhopt_env.agents.episodes import Episodes
 from lhopt_env.agents.learner import Learner
-from lhopt_env.agents.migration import from_format_1, from_format_2
+from lhopt_env.agents.migration import MIGRATIONS
 from lhopt_env.agents.recipe import Recipe
 from lhopt_env.files import write_atomically
 from lhopt_env.policy.own import OWN, dump
 
-FORMAT = 3
+FORMAT = 4
 STAGES = "stages"
 CHECKPOINT, POLICY, SUMMARY, START = "checkpoint.pt", "policy.safetensors", "summary.json", "start.safetensors"
 
@@ -42,13 +44,17 @@ class Tally:
     """The finished policy against the one that it started from."""
 
 
-def save(out: Path, recipe: Recipe, references: dict[str, list[str]], learner: Learner, tally: Tally) -> None:
+def save(
+    out: Path, recipe: Recipe, references: dict[str, list[str]], learner: Learner, tally: Tally, pending: list[Episodes]
+) -> None:
+    """`pending` are the cohorts that await an update. A batch can take minutes, which a kill would lose."""
     state = {
         "format": FORMAT,
         "recipe": dump(recipe, (*OWN, "task")),
         "references": references,
         "tally": asdict(tally),
         "learner": learner.state_dict(),
+        "pending": tree_map_only(np.ndarray, torch.from_numpy, [*map(list, pending)]),
     }
     content = io.BytesIO()
     torch.save(state, content)
@@ -78,11 +84,13 @@ def load(out: Path) -> dict[str, Any]:
         content.seek(0)
         state = torch.load(content, weights_only=True)
         version = int(dict(state)["format"])
-        if version < FORMAT:
-            state = from_format_2(from_format_1(state) if version == 1 else state)
+        for migrate in MIGRATIONS[version - 1 :]:
+            state = migrate(state)
         if version <= FORMAT:
             Tally(**state["tally"])
+            pending = [Episodes(*each) for each in tree_map_only(torch.Tensor, torch.Tensor.numpy, state["pending"])]
             state = {key: dict(state[key]) for key in ("recipe", "references", "tally", "learner")}
+            state["pending"] = pending
     except Exception:
         raise damaged(out) from None
     if version > FORMAT:

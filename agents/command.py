@@ -17,7 +17,6 @@ from lhopt_env.attach.history import windows
 from lhopt_env.files import check_writable, write_atomically
 from lhopt_env.names import unknown
 from lhopt_env.policy.loading import load_agent, run_settings
-from lhopt_env.policy.own import OWN, load_references
 from lhopt_env.policy.settings import TENSOR_SCOPE
 from lhopt_env.settings import Settings
 from lhopt_env.tasks.registry import find_task
@@ -49,20 +48,10 @@ class RunSettings(Settings):
     """A name from `lhopt tasks`, or file.py:name."""
     policy: str = "default"
     """A policy file, a shipped policy's name, or file.py:name."""
-    rule: str | None = None
-    """The rule of an agent that names none, or file.py:name for your own that a policy was trained with."""
-    actions: tuple[str, ...] = ()
-    """The same for its actions."""
-    observers: tuple[str, ...] = ()
-    """The same for its trackers."""
-    tensor_observers: tuple[str, ...] = ()
-    """The same for its trackers of each tensor."""
     lr: float | None = Field(None, gt=0)
     """The starting rate of both runs."""
     seed: int = Field(0, ge=0)
     """Decides the weights and the batches."""
-    update_cost: float = Field(0.0, ge=0)
-    """The budget that each update uses up, in micro-batches."""
     plot: Path | None = None
     """Where to write the plot. By default a new file in the folder runs."""
     device: str = "cpu"
@@ -98,9 +87,8 @@ def _plot_path(wanted: Path | None, task: str) -> Path:
 def run_command(settings: RunSettings) -> None:
     from lhopt_env.plots import draw
 
-    given = load_references({key: value for key, value in settings if key in OWN and value})
-    given |= settings.model_dump(include={"lr", "update_cost", "device"}, exclude_unset=True)
-    task, policy = find_task(settings.task), load_agent(settings.policy, **given)
+    given = settings.model_dump(include={"lr", "device"}, exclude_unset=True)
+    task, policy = find_task(settings.task), load_agent(settings.policy)
     plot = _plot_path(settings.plot, task.name)
     episodes = {
         "uncontrolled": play(task, "neutral", settings.seed, watched=True, **run_settings(policy, given)),

@@ -12,6 +12,8 @@ from lhopt_env.agents.rollout import play
 from lhopt_env.policy.network import Policy
 from lhopt_env.tasks.registry import draw, task_source
 
+SEEDS = 12
+
 
 def _gain(recipe: Recipe, device: str, start: Policy, trained: Policy, index: int) -> float:
     """log(the start's final loss / the trained policy's), on the same task, weights and batches."""
@@ -31,7 +33,7 @@ def summarise(gains: list[float]) -> dict[str, Any]:
 
 
 def compare(workers: Executor, recipe: Recipe, device: str, start: Policy, trained: Policy) -> dict[str, Any]:
-    jobs = [workers.submit(_gain, recipe, device, start, trained, index) for index in range(recipe.compare)]
+    jobs = [workers.submit(_gain, recipe, device, start, trained, index) for index in range(SEEDS)]
     return summarise([job.result() for job in jobs])
 
 

@@ -20,6 +20,8 @@ from lhopt_env.tasks.task import Task
 TRAINING_SEEDS = 2**31
 # The first member makes no move, and the second makes the policy's own. The others explore.
 MEASURING = 2
+# The deviation of the exploring noise on each move, as the log of a factor.
+NOISE = 0.2
 # The correlation of the noise from one decision to the next. A policy undoes a single nudge before the loss can show
 # it. More than this would not tell the early moves from the late ones.
 PERSISTENCE = 0.6
@@ -55,13 +57,13 @@ class Episodes(NamedTuple):
         return float(self.returns[1] - self.returns[0])
 
 
-def deviations(layout: Layout, rows: int, noise: float) -> np.ndarray:
+def deviations(layout: Layout, rows: int) -> np.ndarray:
     """`[actions]`, of the exploring noise. An action with small moves would be at its bound all the time.
 
     The global rate moves all tensors at once, so half the noise changes the loss as much.
     """
     share = np.where(np.array(layout.action_names(rows)) == "lr", 1 / 2, 1)
-    return np.minimum(noise * share, layout.largest(rows) / 4)
+    return np.minimum(NOISE * share, layout.largest(rows) / 4)
 
 
 def mirrored_noise(rng: np.random.Generator, pairs: int, actions: int) -> Iterator[np.ndarray]:
@@ -98,7 +100,7 @@ class Player:
         population, task = self._start(seed, drawn := recipe.draw(rng))
         observations, infos = population.reset([seed] * population.members)
         rows = self._layout.rows(observations.shape[1])
-        largest, deviation = self._layout.largest(rows), deviations(self._layout, rows, recipe.noise)
+        largest, deviation = self._layout.largest(rows), deviations(self._layout, rows)
         living, returns, record = np.ones(population.members, dtype=bool), np.zeros(population.members), []
         noises = mirrored_noise(rng, recipe.pairs, len(largest))
         while living.any():
@@ -115,7 +117,7 @@ class Player:
         lived, *columns = (np.stack(column, axis=1) for column in zip(*record, strict=True))
         observations, means, moves, ahead = (column[lived] for column in columns)
         diverged, steps = sum(info["diverged"] for info in infos[MEASURING:]), sum(info["steps"] for info in infos)
-        return Episodes(observations, means, moves, ahead, lived.sum(1), returns, task.name, diverged, steps)
+        return Episodes(observations, means, moves, ahead, lived.sum(1), returns, task.name, int(diverged), int(steps))
 
 
 @lru_cache(maxsize=1)

@@ -42,9 +42,9 @@ class ExploringActor(nn.Module):
     has to grow all its weights together, so each output that moves a rate has a gain of its own.
     """
 
-    def __init__(self, start: Policy, noise: float) -> None:
+    def __init__(self, start: Policy) -> None:
         super().__init__()
-        self.layout, self.design, self._noise = start.layout, start.design, noise
+        self.layout, self.design = start.layout, start.design
         self.weights, self._whitening = as_tensors(start), Weights()
         self._networks = Actor(self.layout, self.weights, self.design).networks
         shapes = {name: each.shape for name, each in self.weights.items() if not name.endswith(("centre", "spread"))}
@@ -107,7 +107,7 @@ class ExploringActor(nn.Module):
         PPO's limit on the ratio then holds for one move, however many tensors a model has.
         """
         layout, present = self.layout, self.layout.split(observations)[2]
-        deviation = torch.from_numpy(deviations(layout, present.shape[1], self._noise).astype(np.float32))
+        deviation = torch.from_numpy(deviations(layout, present.shape[1]).astype(np.float32))
         count = len(layout.actions) + len(layout.tensor_actions) * present.sum((1, 2))
         return -((moves - means) / deviation).square().sum(1) / 2 / count.sqrt()
 

@@ -20,7 +20,7 @@ from lhopt_env.policy.actor import TENSOR
 from lhopt_env.policy.layers import Design
 from lhopt_env.policy.network import Policy
 
-MINIBATCHES, CLIP_RANGE = 4, 0.3
+EPOCHS, MINIBATCHES, CLIP_RANGE = 2, 4, 0.3
 # PPO's rate falls over this last share of the budget, and ends at that share of its start.
 COOL_DOWN, LAST_RATE = 0.6, 0.05
 # The policy that is delivered is the mean over about this last share of the updates, which cancels their noise.
@@ -82,13 +82,13 @@ class Learner(PPO):
             "MlpPolicy",
             None,  # type: ignore[arg-type]
             learning_rate=lambda remaining: recipe.ppo_lr * min(1, max(LAST_RATE, remaining / COOL_DOWN)),
-            n_epochs=recipe.ppo_epochs,
+            n_epochs=EPOCHS,
             normalize_advantage=False,
             max_grad_norm=np.inf,
             device="cpu",
             _init_setup_model=False,
         )
-        self._recipe, self.policy, self.action_space = recipe, ExploringActor(start, recipe.noise), spaces.Box(-1, 1)
+        self._recipe, self.policy, self.action_space = recipe, ExploringActor(start), spaces.Box(-1, 1)
         self._kept: dict[str, Weights] = {"earlier": as_tensors(start), "average": as_tensors(start), "moments": {}}
         self.clip_range = FloatSchedule(CLIP_RANGE)
         self._setup_lr_schedule()
@@ -158,7 +158,7 @@ class Learner(PPO):
         self._follow_inputs(observations, number)
         self._kept["earlier"], self._current_progress_remaining = policy.weights, remaining
         self.train()
-        policy.settle(self.lr_schedule(remaining) * self.n_epochs * MINIBATCHES)
+        policy.settle(self.lr_schedule(remaining) * EPOCHS * MINIBATCHES)
         mix = min(1, 1 / (AVERAGED * (number + 1)))
         self._kept["average"] = {
             name: mean.lerp(policy.weights[name], mix) for name, mean in self._kept["average"].items()

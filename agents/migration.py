@@ -1,6 +1,7 @@
-"""Reads training checkpoints of formats 1 and 2 as ones of today's."""
+"""Reads training checkpoints of earlier formats as ones of today's."""
 
 import re
+import warnings
 from typing import Any
 
 from lhopt_env.env.versions import V0
@@ -9,6 +10,8 @@ from lhopt_env.policy.migration import upgraded
 
 # They set up the critic, the teacher and the ranking within a cohort.
 _GONE = ("focus", "yardsticks", "tail_weight", "imitate", "teacher", "entropy", "gae_lambda")
+# The settings of format 3 that have gone, with the values that now hold for every run.
+_FIXED = {"compare": 12, "noise": 0.2, "fault_rate": None, "lr": None, "ppo_epochs": 2}
 
 
 def from_format_1(state: dict[str, Any]) -> dict[str, Any]:
@@ -30,9 +33,21 @@ def _actor(network: dict[str, Any], layers: int) -> dict[str, Any]:
 
 def from_format_2(state: dict[str, Any]) -> dict[str, Any]:
     """The policy goes on as it is. PPO has no critic any more, and its optimiser starts afresh."""
-    recipe = {key: value for key, value in upgraded(state["recipe"]).items() if key not in _GONE}
+    recipe = {key: value for key, value in upgraded(state["recipe"]).items() if key not in (*_GONE, "ppo_epochs")}
     recipe |= {"task": recipe["task"] or list(V0["task"]), "tensors": None, "open_share": 0}
     weights = _actor(state["network"], len(recipe["layers"]))
     tally = {key: value for key, value in state["tally"].items() if key != "trailing"}
     learner = {"design": {}, "weights": weights, "kept": {}, "optimizer": {}}
     return state | {"recipe": recipe, "tally": tally, "learner": learner}
+
+
+def from_format_3(state: dict[str, Any]) -> dict[str, Any]:
+    recipe = dict(state["recipe"])
+    for key, fixed in _FIXED.items():
+        if (stored := recipe.pop(key, fixed)) != fixed:
+            warnings.warn(f"The run had {key}={stored}, which is no setting any more. It is now {fixed}.", stacklevel=1)
+    return state | {"recipe": recipe, "pending": []}
+
+
+# The one at an index reads the format after that index.
+MIGRATIONS = (from_format_1, from_format_2, from_format_3)

@@ -99,7 +99,10 @@ def _serve(pipe: Connection) -> None:
 
 
 class LocalWorker:
-    """A process of its own, since a pool loses all its jobs when any of its processes dies."""
+    """A process with a pipe of its own.
+
+    A `ProcessPoolExecutor` loses all its jobs when one process dies, and hangs if that was sending its result.
+    """
 
     def __init__(self) -> None:
         context = multiprocessing.get_context("spawn")

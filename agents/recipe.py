@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator
+from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from lhopt_env.policy.own import for_agent
 from lhopt_env.policy.settings import PolicySettings
@@ -26,27 +26,20 @@ class Recipe(PolicySettings):
     episodes: int | None = Field(None, ge=1)
     """Stop after this many episodes instead, which makes a run repeatable. With --resume, how many more."""
     start_from: str | None = None
-    """A policy file, or a shipped policy's name, to go on from. It brings its own settings."""
-    compare: int = Field(12, ge=0, le=100_000)
-    """With start_from, end by comparing the policy with its start on so many new seeds. 0 leaves that out."""
+    """A policy file, or a shipped policy's name, to go on from. It brings its own settings, and the result is
+    compared with it."""
     seed: int = Field(0, ge=0)
     """Decides the tasks and the agent's own random numbers."""
     cohort_size: int = Field(30, ge=2, le=100_000)
     """Members that share a task, weights and batches. They explore in pairs, with opposite noise."""
     cohorts: int = Field(4, ge=1, le=10_000)
     """Cohorts per PPO update."""
-    noise: float = Field(0.2, gt=0)
-    """The deviation of the noise on each move, as the log of a factor."""
     update_costs: tuple[NonNegativeFloat, ...] = Field((0.0,), min_length=1)
     """Each cohort draws its update cost from these."""
     other_rules: tuple[Literal["adamw", "sgd", "muon", "shampoo"], ...] = Field((), max_length=9)
     """Rules that the policy is to serve too. Each takes a tenth of the cohorts, or more if it is named again."""
     open_share: float = Field(0.1, ge=0, le=1)
     """The share of cohorts whose budget is hidden, as it is from a run without total_steps."""
-    fault_rate: float | None = Field(None, ge=0, le=1)
-    """The share of batches to poison with NaN."""
-    lr: float | None = Field(None, gt=0)
-    """The inner jobs' starting rate, in place of each task's own."""
     steps: int | None = Field(None, ge=1)
     """The inner jobs' budget, in place of each task's own."""
     layers: tuple[PositiveInt, ...] = (12,)
@@ -55,15 +48,6 @@ class Recipe(PolicySettings):
     """The width of a GRU that the policy remembers its run with. It can be added to a policy that has none."""
     ppo_lr: float = Field(2e-3, gt=0)
     """PPO's learning rate, which falls to near zero by the end."""
-    ppo_epochs: int = Field(2, ge=1)
-    """Passes over each batch of episodes."""
-
-    @field_validator("compare")
-    @classmethod
-    def _compare(cls, seeds: int) -> int:
-        if seeds == 1:
-            raise ValueError("The setting 'compare' needs at least 2 seeds to tell a gain from noise.")
-        return seeds
 
     @property
     def pairs(self) -> int:
@@ -74,7 +58,7 @@ class Recipe(PolicySettings):
 
     def job_keywords(self, device: str) -> dict[str, Any]:
         """The environment's settings that are not the policy's."""
-        return self.model_dump(include={"lr", "fault_rate", "steps"}) | {"task": self.task, "device": device}
+        return {"task": self.task, "steps": self.steps, "device": device}
 
     def draw(self, rng: np.random.Generator) -> dict[str, Any]:
         """The environment's settings that each cohort draws."""

@@ -17,15 +17,16 @@ from filelock import FileLock, Timeout
 from stable_baselines3.common.logger import configure
 from tqdm import tqdm
 
-from lhopt_env.agents import checkpoint, pending
+from lhopt_env.agents import checkpoint
 from lhopt_env.agents.checkpoint import Tally
 from lhopt_env.agents.comparison import compare
 from lhopt_env.agents.episodes import Episodes, play_cohort
 from lhopt_env.agents.learner import Learner, as_policy
 from lhopt_env.agents.network import neutral_policy, with_memory
 from lhopt_env.agents.plan import Plan, make_plan
+from lhopt_env.agents.process import WorkerLost
 from lhopt_env.agents.recipe import Recipe
-from lhopt_env.agents.workers import WorkerLost, Workers, open_workers
+from lhopt_env.agents.workers import Workers, open_workers
 from lhopt_env.environment import LHOptEnv
 from lhopt_env.files import check_writable
 from lhopt_env.policy.layers import Design
@@ -79,7 +80,7 @@ class Training:
             if start is not None:
                 start.save(settings.out / checkpoint.START)
             self.learner = Learner(self.recipe, with_memory(start or neutral_policy(self.recipe), self.recipe), logger)
-        self._batch = pending.load(settings.out, self.tally) if state else []
+        self._batch: list[Episodes] = state["pending"] if state else []
         self._saved = time.monotonic()
         self._began = self._saved - self.tally.seconds
 
@@ -98,8 +99,7 @@ class Training:
         self._saved = time.monotonic()
         self.tally.seconds = self._saved - self._began
         with _uninterrupted():
-            checkpoint.save(self.settings.out, self.recipe, self._references, self.learner, self.tally)
-            pending.save(self.settings.out, self._batch, self.tally)
+            checkpoint.save(self.settings.out, self.recipe, self._references, self.learner, self.tally, self._batch)
 
     def _submit(self, workers: Workers, jobs: list[Future[Episodes]]) -> None:
         """Under a budget of episodes, a cohort plays the policy of one batch earlier, with any number of workers."""
@@ -184,7 +184,7 @@ class Training:
 
     def compare(self, workers: Workers) -> None:
         recipe, start = self.recipe, self.settings.out / checkpoint.START
-        if recipe.start_from and recipe.compare and start.is_file():
+        if recipe.start_from and start.is_file():
             before, trained = Policy.load(start, **dict(recipe)), self.learner.export()
             self.tally.comparison = compare(workers, recipe, self.settings.device, before, trained)
 

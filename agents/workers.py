@@ -6,9 +6,7 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from lhopt_env.agents.process import LocalWorker, Worker, WorkerLost, cores, pack, prepare_process, unpack
-
-__all__ = ["WorkerLost", "Workers", "open_workers", "prepare_process"]
+from lhopt_env.agents.process import LocalWorker, Worker, WorkerLost, cores, pack, unpack
 
 
 class Workers(Executor):

@@ -24,6 +24,8 @@ from lhopt_env.settings import Settings
 from lhopt_env.tasks.mini import SPLITS
 
 FORMAT, YOURS = 1, "yours"
+# On each test task, in each run.
+EPISODES = 5
 THRESHOLDS = np.linspace(-0.25, 1.5, 36).tolist()
 # A label, and how to make the scorer. Those without one are trained by reinforcement learning.
 METHODS: dict[str, tuple[str, Callable[[], Scorer] | None]] = {
@@ -51,8 +53,6 @@ class BaselineSettings(Settings):
     """Your own agent, as a policy file or mine.py:name for each of its training seeds."""
     seeds: int = Field(3, ge=1, le=100)
     """Runs of each method. Each has its own training seed and its own episodes."""
-    episodes: int = Field(5, ge=1, le=1000)
-    """Episodes on each test task, in each run."""
     decisions: int = Field(98_304, ge=1)
     """The training budget. PPO rounds it up to whole rollouts."""
     members: int = Field(16, ge=1)
@@ -73,7 +73,7 @@ def _run(settings: BaselineSettings, method: str, run: int) -> tuple[list[float]
     else:
         file = settings.out / f"{method}-{run}.safetensors"
         scorer, seconds = controllers.trained(method, run, settings.decisions, settings.members, file)
-    seeds = np.arange(len(SPLITS["test"]) * settings.episodes).reshape(-1, settings.episodes) + run * 2**20
+    seeds = np.arange(len(SPLITS["test"]) * EPISODES).reshape(-1, EPISODES) + run * 2**20
     pairs = zip(SPLITS["test"], seeds.tolist(), strict=True)
     return [float(np.mean([scorer(name, seed) for seed in own])) for name, own in pairs], seconds
 

@@ -56,10 +56,8 @@ class BenchSettings(Settings):
     """Run the workers on Ray: "local" starts one on this machine, and anything else is a cluster's address."""
     device: str = "cpu"
     """Where the runs are made. The stored results are a CPU's, so on a GPU the peers are tuned again."""
-    stored: bool = True
-    """Use the peers' results that come with the package."""
     store: Path | None = None
-    """Also add the peers' runs on each built-in task to this folder, in the form that comes with the package."""
+    """Make the peers' runs instead of using those that come with the package, and add them to this folder."""
     overwrite: bool = False
     """Replace results that are already in the output folder."""
 
@@ -140,7 +138,7 @@ def run_benchmark(settings: BenchSettings, pool: Executor) -> Results:
     # Grids widen as results come in, so the total grows and no time remaining can be told.
     layout = "{n_fmt} jobs done of {total_fmt} known so far [{elapsed}]"
     with tqdm(total=0, bar_format=layout, mininterval=1) as progress:
-        runner = Runner(pool, cache_folder() / "runs", SHIPPED if settings.stored else None, progress, settings.device)
+        runner = Runner(pool, cache_folder() / "runs", None if settings.store else SHIPPED, progress, settings.device)
         results = asyncio.run(_judge(settings, runner, tasks, methods, policies))
     write_atomically(settings.out / "results.json", results.to_json())
     write_atomically(settings.out / "report.html", render(results).encode())

@@ -102,12 +102,12 @@ def _colours(task: TaskResult) -> dict[str, str]:
 
 
 def losses(task: TaskResult) -> str:
-    """Training curves of the first seed, and each method's final loss beside the ladder."""
+    """Training curves of the first seed, and each method's final loss beside the sweep."""
     with mpl.rc_context(STYLE):
         figure = Figure((WIDTH, 2.9), layout="constrained")
-        curves, ladder = figure.subplots(1, 2)
-        ladder.plot(task.ladder.budgets, task.ladder.losses, "o-", color=GREY, markersize=3, linewidth=1)
-        drawn, finals = [], [loss for loss in task.ladder.losses if loss < math.inf]
+        curves, sweep = figure.subplots(1, 2)
+        sweep.plot(task.sweep.budgets, task.sweep.losses, "o-", color=GREY, markersize=3, linewidth=1)
+        drawn, finals = [], [loss for loss in task.sweep.losses if loss < math.inf]
         for name, colour in _colours(task).items():
             entry, on_top = task.methods[name], 3 if name == "policy" else 2
             points = entry.runs[0].outcome.curve
@@ -116,14 +116,14 @@ def losses(task: TaskResult) -> str:
             drawn += values
             if not entry.diverged:
                 finals.append(typical_loss([run.outcome.loss for run in entry.runs]))
-                ladder.plot(1, finals[-1], "o", color=colour, markersize=5, zorder=on_top)
+                sweep.plot(1, finals[-1], "o", color=colour, markersize=5, zorder=on_top)
                 if entry.speed_up:
-                    ladder.plot([1, entry.speed_up.value], finals[-1:] * 2, ":", color=colour, linewidth=1)
+                    sweep.plot([1, entry.speed_up.value], finals[-1:] * 2, ":", color=colour, linewidth=1)
         curves.set(title="Training loss", xlabel="share of the run")
-        ladder.set(title="Final validation loss, beside tuned AdamW's ladder", xlabel="budget")
-        _budget_axis(ladder)
+        sweep.set(title="Final validation loss, beside tuned AdamW's budget sweep", xlabel="budget")
+        _budget_axis(sweep)
         _scale_y(curves, drawn)
-        _scale_y(ladder, finals)
+        _scale_y(sweep, finals)
         figure.legend(loc="outside right center")
         return _svg(figure)
 
@@ -148,19 +148,4 @@ def decisions(task: TaskResult, method: str) -> str:
                 drawn += values
             axes.set(title=title, xlim=(0, 1))
             _scale_y(axes, drawn)
-        return _svg(figure)
-
-
-def learning(training: Sequence[tuple[int, float]], suites: Mapping[str, Sequence[tuple[int, float]]]) -> str:
-    """Over the episodes of PPO: the loss on the training tasks, and the speed-up on each suite."""
-    with mpl.rc_context(STYLE):
-        figure = Figure((WIDTH, 2.9), layout="constrained")
-        trained, held_out = figure.subplots(1, 2, sharex=True)
-        trained.plot(*zip(*training, strict=True), color=POLICY)
-        trained.set(title="Training tasks: final loss over that with no moves", xlabel="episodes")
-        for (name, points), colour in zip(suites.items(), OTHERS, strict=False):
-            held_out.plot(*zip(*points, strict=True), "o-", color=colour, markersize=4, label=name)
-        held_out.axhline(1, color=GREY, linewidth=0.7, linestyle=":")
-        held_out.set(title="Development tasks: speed-up over tuned AdamW", xlabel="episodes", ylim=(0, None))
-        held_out.legend()
         return _svg(figure)

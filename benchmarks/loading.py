@@ -7,14 +7,14 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from lhopt_env.benchmarks.measure import Ladder
+from lhopt_env.benchmarks.measure import BudgetSweep
 from lhopt_env.benchmarks.results import FORMAT, Results, TaskResult, worst_loss
 
 
 def _add_worst_losses(content: dict[str, Any]) -> None:
-    """From format 1 to 2. All that is new follows from the ladders and runs."""
+    """From format 1 to 2. All that is new follows from the sweeps and runs."""
     for task in content["tasks"]:
-        task["overfits"] = TypeAdapter(Ladder).validate_python(task["ladder"]).overfits
+        task["overfits"] = TypeAdapter(BudgetSweep).validate_python(task["ladder"]).overfits
     tasks = TypeAdapter(list[TaskResult]).validate_python(content["tasks"])
     for row in content["summary"]:
         for name, overfits in (("worst_loss", False), ("worst_overfit_loss", True)):

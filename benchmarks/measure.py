@@ -12,22 +12,22 @@ from pydantic import BeforeValidator
 from scipy import stats
 
 BUDGETS = (0.125, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0)
-# A ladder that gains less than this share of its loss from a doubling would turn noise into speed-ups.
+# A sweep that gains less than this share of its loss from a doubling would turn noise into speed-ups.
 LEAST_FALL = 1e-3
-# A ladder must fall up to this budget, or it could not show any gain.
+# A sweep must fall up to this budget, or it could not show any gain.
 LEAST_REACH = 2.0
 # Infinite where a run diverged. JSON holds that as null.
 Loss = Annotated[float, BeforeValidator(lambda value: math.inf if value is None else value)]
 
 
 def typical_loss(losses: Sequence[float | None]) -> float:
-    """The geometric mean, to suit a ladder in logs, or else the plain mean. Infinite if any run diverged."""
+    """The geometric mean, to suit a sweep in logs, or else the plain mean. Infinite if any run diverged."""
     values = np.array([math.inf if loss is None else loss for loss in losses])
     return float(np.exp(np.log(values).mean()) if values.min() > 0 else values.mean())
 
 
 @dataclass(frozen=True)
-class Ladder:
+class BudgetSweep:
     """Tuned AdamW's rate and typical validation loss at each budget. The loss is infinite where a run diverged."""
 
     budgets: Sequence[float]
@@ -39,8 +39,8 @@ class Ladder:
         """The loss at 1x."""
         return self.losses[self.budgets.index(1.0)]
 
-    def through(self, reference: float) -> "Ladder":
-        """The ladder of the same shape whose loss at 1x is `reference`: scaled, or shifted unless all is positive.
+    def through(self, reference: float) -> "BudgetSweep":
+        """The sweep of the same shape whose loss at 1x is `reference`: scaled, or shifted unless all is positive.
 
         Runs on only some seeds need those seeds' level. The shape of so few would be too noisy to keep falling.
         """
@@ -52,15 +52,15 @@ class Ladder:
         return replace(self, losses=tuple(losses.tolist()))
 
     @property
-    def falling(self) -> "Ladder":
-        """The rungs before the first one that is not lower than the last."""
+    def falling(self) -> "BudgetSweep":
+        """Up to the last budget before the loss stops falling."""
         falls = [after < before - LEAST_FALL * abs(before) for before, after in pairwise(self.losses)]
-        rungs = [*falls, False].index(False) + 1
-        return Ladder(self.budgets[:rungs], self.rates[:rungs], self.losses[:rungs])
+        count = [*falls, False].index(False) + 1
+        return BudgetSweep(self.budgets[:count], self.rates[:count], self.losses[:count])
 
     @property
     def fault(self) -> str | None:
-        """Why a speed-up on this ladder would mean nothing, if it would."""
+        """Why a speed-up on this sweep would mean nothing, if it would."""
         if len(self.budgets) == 1:
             return "AdamW is tuned at the 1x budget only"
         for budget, loss in zip(self.budgets, self.losses, strict=True):
@@ -76,16 +76,16 @@ class Ladder:
 
         A best rate that falls as fast as the budget grows takes every run equally far, as stopping early would.
         """
-        one, rungs = self.budgets.index(1.0), list(zip(self.budgets, self.rates, self.losses, strict=True))
+        one, points = self.budgets.index(1.0), list(zip(self.budgets, self.rates, self.losses, strict=True))
         best = min(self.losses[: one + 1])
-        longer = [(budget * rate, loss) for budget, rate, loss in rungs[one + 1 :] if loss < math.inf]
+        longer = [(budget * rate, loss) for budget, rate, loss in points[one + 1 :] if loss < math.inf]
         held_back = bool(longer) and longer[-1][0] <= self.budgets[one - 1] * self.rates[one - 1]
         return held_back or any(loss >= best - LEAST_FALL * abs(best) for _, loss in longer)
 
     def speed_up(self, loss: float | None) -> float:
-        """The budget at which the falling rungs reach `loss`, clipped to their ends. A diverged run gets the lowest.
+        """The budget at which the falling part reaches `loss`, clipped to its ends. A diverged run gets the lowest.
 
-        It is interpolated in log budget and log loss, or in plain loss where the ladder is not all positive.
+        It is interpolated in log budget and log loss, or in plain loss where the sweep is not all positive.
         """
         budgets, losses = self.falling.budgets, self.falling.losses
         if loss is None or loss >= losses[0]:

@@ -11,7 +11,7 @@ from typing import Any
 import cloudpickle
 
 from lhopt_env.benchmarks.identity import digest, source_hash
-from lhopt_env.benchmarks.measure import BUDGETS, Ladder, typical_loss
+from lhopt_env.benchmarks.measure import BUDGETS, BudgetSweep, typical_loss
 from lhopt_env.benchmarks.peers import RECIPES
 from lhopt_env.benchmarks.runner import Runner
 from lhopt_env.benchmarks.runs import FRESH_SEEDS, Outcome, Run
@@ -53,7 +53,7 @@ class Bench:
         return Choice(*await tune_rate(self.runner, run, start, suite_of(run.task).tuning_seeds))
 
     async def adamw(self, task: str, budget: float = 1.0) -> Choice:
-        """A rung of the ladder. Its grid starts at the best rate of the next rung towards 1x."""
+        """One run of the budget sweep. Its grid starts at the best rate of the next budget towards 1x."""
         start = self.first_rate(task)
         if budget != 1:
             start = (await self.adamw(task, budget / 2 if budget > 1 else budget * 2)).run.settings["lr"]
@@ -62,25 +62,25 @@ class Bench:
     def first_rate(self, task: str) -> float:
         return self.tasks[task].lr or suite_of(task).start
 
-    async def ladder(self, task: str, outcomes: Sequence[Outcome] = ()) -> Ladder:
-        """The suite's rungs, for the seeds that are scored. Where one of `outcomes` beats them all, all `BUDGETS`."""
+    async def sweep(self, task: str, outcomes: Sequence[Outcome] = ()) -> BudgetSweep:
+        """Over the suite's budgets, for the seeds that are scored. If one of `outcomes` beats it, over `BUDGETS`."""
         at_one = await self.runner.outcomes((await self.adamw(task)).run, self.scoring_seeds(task))
         reference = typical_loss([outcome.loss for outcome in at_one])
-        ladder = (await self.rungs(task, suite_of(task).budgets)).through(reference)
-        beaten = any(outcome.loss is not None and outcome.loss < ladder.losses[-1] for outcome in outcomes)
-        return (await self.rungs(task, BUDGETS)).through(reference) if beaten and ladder.fault is None else ladder
+        sweep = (await self.sweep_over(task, suite_of(task).budgets)).through(reference)
+        beaten = any(outcome.loss is not None and outcome.loss < sweep.losses[-1] for outcome in outcomes)
+        return (await self.sweep_over(task, BUDGETS)).through(reference) if beaten and sweep.fault is None else sweep
 
-    async def rungs(self, task: str, budgets: Sequence[float]) -> Ladder:
+    async def sweep_over(self, task: str, budgets: Sequence[float]) -> BudgetSweep:
         """On all of the suite's scoring seeds, however many are scored."""
         suite = suite_of(task)
 
-        async def rung(budget: float) -> tuple[float, float]:
+        async def at(budget: float) -> tuple[float, float]:
             run = (await self.adamw(task, budget)).run
             outcomes = await self.runner.outcomes(run, suite.scoring_seeds)
             return run.settings["lr"], typical_loss([outcome.loss for outcome in outcomes])
 
-        rates, losses = zip(*await asyncio.gather(*map(rung, budgets)), strict=True)
-        return Ladder(budgets, rates, losses)
+        rates, losses = zip(*await asyncio.gather(*map(at, budgets)), strict=True)
+        return BudgetSweep(budgets, rates, losses)
 
     def scoring_seeds(self, task: str, fresh: bool = False) -> tuple[int, ...]:
         seeds = suite_of(task).scoring_seeds[: self.seeds]
@@ -123,6 +123,10 @@ async def _agent(bench: Bench, task: str, agent: str) -> Choice:
     return Choice(Run(task, "agent", {"agent": agent, "code": source_hash()}))
 
 
+async def _rule_untuned(bench: Bench, task: str) -> Choice:
+    return Choice(bench.steered(task, None))
+
+
 async def _rule_tuned(bench: Bench, task: str) -> Choice:
     return await bench.tuned(bench.steered(task, None), (await bench.adamw(task)).run.settings["lr"])
 
@@ -134,13 +138,13 @@ async def _off_by(bench: Bench, task: str, factor: float) -> Choice:
 async def _rule_single_rate(bench: Bench, task: str) -> Choice:
     async def on_task(name: str, index: int) -> tuple[float, float]:
         outcomes = await bench.runner.outcomes(at_rate(bench.steered(name, None), index), suite_of(name).tuning_seeds)
-        ladder, loss = await bench.rungs(name, suite_of(name).budgets), mean_loss(outcomes)
-        if ladder.fault is not None:
-            return ladder.excess(loss), loss
-        return -fmean(math.log(ladder.speed_up(outcome.loss)) for outcome in outcomes), ladder.excess(loss)
+        sweep, loss = await bench.sweep_over(name, suite_of(name).budgets), mean_loss(outcomes)
+        if sweep.fault is not None:
+            return sweep.excess(loss), loss
+        return -fmean(math.log(sweep.speed_up(outcome.loss)) for outcome in outcomes), sweep.excess(loss)
 
     async def cost(index: int) -> tuple[float, float]:
-        """Minus the log speed-ups. Those are clipped at the ladders' ends, where the losses still tell rates apart."""
+        """Minus the log speed-ups. Those are clipped at the sweeps' ends, where the losses still tell rates apart."""
         shortfalls, losses = zip(*await asyncio.gather(*(on_task(name, index) for name in bench.tasks)), strict=True)
         return sum(shortfalls), sum(losses)
 
@@ -150,7 +154,7 @@ async def _rule_single_rate(bench: Bench, task: str) -> Choice:
     return Choice(at_rate(bench.steered(task, None), best), len(costs) * len(suite_of(task).tuning_seeds))
 
 
-async def _blind(bench: Bench, task: str) -> Choice:
+async def _open_loop(bench: Bench, task: str) -> Choice:
     async def played(name: str) -> list[Outcome]:
         return await bench.runner.outcomes(bench.steered(name, bench.policy), bench.scoring_seeds(name), bench.timed)
 
@@ -221,9 +225,10 @@ METHODS = {
     "random": Method("Random agent", "agents", partial(_agent, agent="random")),
     "cosine": Method("Cosine agent", "agents", partial(_agent, agent="cosine")),
     "plateau": Method("Reduce-on-plateau agent", "agents", partial(_agent, agent="plateau")),
+    "rule-untuned": Method("Rule alone, untuned", "controls", _rule_untuned),
     "rule-single-rate": Method("Rule alone, best single rate", "controls", _rule_single_rate),
     "rule-tuned": Method("Rule alone, tuned", "controls", _rule_tuned),
-    "blind": Method("Average schedule, blind", "controls", _blind),
+    "blind": Method("Average schedule, open-loop", "controls", _open_loop),
     "start-low": Method("Policy from a rate of 1e-5", "stress", partial(_policy, lr=1e-5)),
     "start-high": Method("Policy from a rate of 0.1", "stress", partial(_policy, lr=0.1)),
     "start-hundredth": Method("Policy from 1/100 of AdamW's rate", "stress", partial(_off_by, factor=0.01)),
@@ -245,7 +250,7 @@ METHODS = {
 }
 # Each pair is reported as the first's speed-up over the second's, when both were run.
 COMPARISONS = (
-    *(("policy", name) for name in ("muon", "soap", "rule-single-rate", "rule-tuned", "blind")),
+    *(("policy", name) for name in ("muon", "soap", "rule-untuned", "rule-single-rate", "rule-tuned", "blind")),
     *((name, "policy") for name, method in METHODS.items() if method.group == "stress"),
     ("costly-updates", "fixed-accumulation"),
     *((f"open{share}", over + share) for over in ("policy", "schedule-free") for share in ("-quarter", "-half", "")),

@@ -5,25 +5,26 @@ import math
 import platform
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, astuple, dataclass, field
+from dataclasses import astuple, dataclass, field
 from importlib import metadata
 from itertools import cycle
 from pathlib import Path
 from statistics import geometric_mean
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import psutil
 import pydantic_core
+from pydantic import Field, TypeAdapter
 
 from lhopt_env.benchmarks import aggregates
-from lhopt_env.benchmarks.measure import Estimate, Ladder, Loss, estimate, typical_loss
+from lhopt_env.benchmarks.measure import BudgetSweep, Estimate, Loss, estimate, typical_loss
 from lhopt_env.benchmarks.methods import COMPARISONS, METHODS, Bench
 from lhopt_env.benchmarks.runs import Outcome
 from lhopt_env.benchmarks.suites import split_of
 
 FORMAT = 2
-# The speed-ups of a performance profile, from one end of a ladder to the other.
+# The speed-ups of a performance profile, from one end of a sweep to the other.
 THRESHOLDS = np.geomspace(1 / 8, 8, 49).tolist()
 LIBRARIES = (
     *("lhopt-env", "torch", "numpy", "gymnasium"),
@@ -33,7 +34,7 @@ LIBRARIES = (
 
 @dataclass(frozen=True)
 class Scored:
-    """One run. It has a `speed_up` where the ladder keeps falling, which is `clipped` if it lies off the ladder."""
+    """One run. It has a `speed_up` where the sweep keeps falling, which is `clipped` if it lies outside it."""
 
     seed: int
     outcome: Outcome
@@ -43,7 +44,7 @@ class Scored:
 
 
 def _loss_ratios(runs: Sequence[Scored]) -> list[float]:
-    """Of all seeds or of none, since the ladder is of all: those that lack one are the best. Divergence still shows."""
+    """Of all seeds or of none, since the sweep is of all: those that lack one are the best. Divergence still shows."""
     ratios = [run.loss_ratio for run in runs if run.loss_ratio is not None]
     return ratios if len(ratios) == len(runs) or math.inf in ratios else []
 
@@ -87,7 +88,7 @@ class TaskResult:
     split: str
     steps: int
     weights: int
-    ladder: Ladder
+    sweep: Annotated[BudgetSweep, Field(alias="ladder")]
     no_speed_up: str | None
     overfits: bool
     methods: dict[str, Entry]
@@ -164,7 +165,8 @@ class Results:
 
     def to_json(self) -> bytes:
         """An infinite loss or ratio, which means that a run diverged, is written as null."""
-        return pydantic_core.to_json({"format": FORMAT, **asdict(self)}, inf_nan_mode="null")
+        content = TypeAdapter(Results).dump_python(self, by_alias=True)
+        return pydantic_core.to_json({"format": FORMAT, **content}, inf_nan_mode="null")
 
 
 def made_with(device: str = "cpu") -> dict[str, Any]:
@@ -183,11 +185,11 @@ def made_with(device: str = "cpu") -> dict[str, Any]:
     return {"versions": versions, "hardware": hardware}
 
 
-def score(ladder: Ladder, seed: int, outcome: Outcome) -> Scored:
-    if ladder.fault is not None:
-        return Scored(seed, outcome, None, False, ladder.loss_ratio(outcome.loss))
+def score(sweep: BudgetSweep, seed: int, outcome: Outcome) -> Scored:
+    if sweep.fault is not None:
+        return Scored(seed, outcome, None, False, sweep.loss_ratio(outcome.loss))
     loss = outcome.loss
-    return Scored(seed, outcome, ladder.speed_up(loss), ladder.is_off(loss), ladder.loss_ratio(loss))
+    return Scored(seed, outcome, sweep.speed_up(loss), sweep.is_off(loss), sweep.loss_ratio(loss))
 
 
 def _estimate(values: Sequence[Sequence[float]]) -> Estimate | None:
@@ -202,8 +204,8 @@ async def _entry(benches: Sequence[Bench], task: str, name: str) -> Entry:
     # A method that does not read the policy's weights plans the same run for every training seed.
     choice, distinct = planned[0], {each.run.key: each.run for each in planned}.values()
     played = await asyncio.gather(*(runner.outcomes(run, seeds, timed) for run in distinct))
-    ladder = await bench.ladder(task, outcomes := [outcome for own in played for outcome in own])
-    runs = [score(ladder, seed, outcome) for seed, outcome in zip(cycle(seeds), outcomes)]
+    sweep = await bench.sweep(task, outcomes := [outcome for own in played for outcome in own])
+    runs = [score(sweep, seed, outcome) for seed, outcome in zip(cycle(seeds), outcomes)]
     seconds = ratio = None
     if timed:
         timing = await runner.timing(choice.run, seeds)
@@ -217,12 +219,12 @@ async def judge_task(benches: Sequence[Bench], task: str, methods: Sequence[str]
     """With a `Bench` for each training seed of the policy."""
     bench = benches[0]
     _, entries = await asyncio.gather(
-        bench.ladder(task), asyncio.gather(*(_entry(benches, task, name) for name in methods))
+        bench.sweep(task), asyncio.gather(*(_entry(benches, task, name) for name in methods))
     )
-    ladder = await bench.ladder(task, [run.outcome for entry in entries for run in entry.runs])
+    sweep = await bench.sweep(task, [run.outcome for entry in entries for run in entry.runs])
     about = bench.tasks[task]
     by_name = dict(zip(methods, entries, strict=True))
-    return TaskResult(task, split_of(task), about.steps, about.weights, ladder, ladder.fault, ladder.overfits, by_name)
+    return TaskResult(task, split_of(task), about.steps, about.weights, sweep, sweep.fault, sweep.overfits, by_name)
 
 
 def worst_loss(tasks: Sequence[TaskResult], method: str, overfits: bool) -> WorstLoss | None:
@@ -272,11 +274,11 @@ def over_training_seeds(tasks: Sequence[TaskResult]) -> list[Aggregate]:
     def lowness(method: str) -> np.ndarray:
         return -table(method, tasks, lambda runs: typical_loss([run.outcome.loss for run in runs]))
 
-    rows, laddered = [], [task for task in tasks if task.no_speed_up is None]
+    rows, with_speed_up = [], [task for task in tasks if task.no_speed_up is None]
     for method in tasks[0].methods:
         middle = profile = better = None
-        if laddered:
-            speed_ups = table(method, laddered, lambda runs: geometric_mean(run.speed_up or 1 for run in runs))
+        if with_speed_up:
+            speed_ups = table(method, with_speed_up, lambda runs: geometric_mean(run.speed_up or 1 for run in runs))
             logs = astuple(aggregates.interquartile_mean(np.log(speed_ups)))
             middle = Estimate(*(math.exp(log) for log in logs if log is not None))
             profile = aggregates.profile(speed_ups, THRESHOLDS)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from tqdm import tqdm
 
-from lhopt_env.agents.workers import WorkerLost
+from lhopt_env.agents.process import WorkerLost
 from lhopt_env.benchmarks import worker
 from lhopt_env.benchmarks.cache import TaskCache
 from lhopt_env.benchmarks.peers import PEERS

@@ -13,7 +13,7 @@ class Suite:
 
     Attributes:
         methods: What is run unless others are asked for.
-        budgets: The rungs that every ladder has. The last of `BUDGETS` costs as much as all others together.
+        budgets: Those of every budget sweep. The last of `BUDGETS` costs as much as all others together.
         start: The rate at which AdamW's grid at 1x begins, unless the task names one.
     """
 
@@ -34,7 +34,7 @@ SUITES = {
 }
 # For a user's own task. The peers that it leaves out need extra packages, and would double the time.
 OWN = Suite((), ("policy", "adamw-1e-3", "adamw", "muon"))
-# One run of this task takes as long as thirty of the others in its suite, so its last rung is made only when needed.
+# One run of this task takes as long as thirty of the others in its suite, so its last budget is run only when needed.
 EXCEPTIONS = {"wild-long": replace(SUITES["wild"], budgets=BUDGETS[:-1], start=2e-3)}
 
 

@@ -87,12 +87,15 @@ def _title(task: TaskResult) -> str:
 
 def tasks_table(results: Results) -> Table:
     rows = [[_title(task), *map(_cell, task.methods.values())] for task in results.tasks]
-    meanings = {"*": "A * marks a run that lay off the ladder and was clipped.", "!": "A ! marks a run that diverged."}
+    meanings = {
+        "*": "A * marks a run clipped to the budget sweep.",
+        "!": "A ! marks a run that diverged.",
+    }
     marks = {_marks(entry) for task in results.tasks for entry in task.methods.values() if entry.speed_up}
     notes = [meaning for mark, meaning in meanings.items() if mark in marks]
     for task in results.tasks:
-        if not task.no_speed_up and (reach := task.ladder.falling.budgets[-1]) < task.ladder.budgets[-1]:
-            notes.append(f"The ladder of {task.name} stops falling at {reach:g}x, and is cut there.")
+        if not task.no_speed_up and (reach := task.sweep.falling.budgets[-1]) < task.sweep.budgets[-1]:
+            notes.append(f"The budget sweep of {task.name} stops falling at {reach:g}x, and is cut there.")
     for reason in dict.fromkeys(task.no_speed_up for task in results.tasks if task.no_speed_up):
         names = ", ".join(task.name for task in results.tasks if task.no_speed_up == reason)
         notes.append(f"No speed-up for {names}: {reason}. The loss over tuned AdamW's stands instead; lower is better.")

@@ -131,26 +131,16 @@ class CohortRanks(VecEnvWrapper):
     Returns differ far more between tasks than between agents, and this takes the task's part out. A member that
     diverges is frozen until its cohort ends: its actions are ignored, and its `info["frozen"]` is true. The last
     `info` holds the member's own "return", which is also what SB3 logs as `ep_rew_mean`. Use `gamma=1`.
-
-    Args:
-        venv: The population. Wrap `VecNormalize` around this wrapper.
-        tail_weight: Multiplies the rewards below the cohort's median.
-        unranked: So many members at the front of each cohort are left out of the ranking, and are paid nothing.
-        autoreset: Whether a cohort that ends is replaced in the same step, as SB3's algorithms expect.
+    Wrap `VecNormalize` around this wrapper.
     """
 
-    def __init__(
-        self, venv: PopulationVecEnv, tail_weight: float = 1.0, unranked: int = 0, autoreset: bool = True
-    ) -> None:
+    def __init__(self, venv: PopulationVecEnv) -> None:
         if not isinstance(venv, PopulationVecEnv):
             raise ValueError(f"CohortRanks wraps a PopulationVecEnv itself, not a {type(venv).__name__}.")
         super().__init__(venv)
         self._members, self._population = venv, venv._population
-        if unranked < 0 or min(map(len, self._population.cohort_rows)) < unranked + 2:
-            raise ValueError(f"Ranking needs two members in each cohort, beside the {unranked} unranked ones.")
-        if not 0 < tail_weight < np.inf:
-            raise ValueError(f"tail_weight must be positive and finite, not {tail_weight!r}.")
-        self._tail_weight, self._unranked, self._autoreset = tail_weight, unranked, autoreset
+        if min(map(len, self._population.cohort_rows)) < 2:
+            raise ValueError("Ranking needs two members in each cohort.")
         self._episodes, self._ended = _Episodes(self.num_envs), np.zeros(self.num_envs, dtype=bool)
 
     def reset(self) -> Any:
@@ -169,16 +159,14 @@ class CohortRanks(VecEnvWrapper):
         infos = [info | {"frozen": frozen} for info, frozen in zip(result.infos, before.tolist(), strict=True)]
         rewards, dones = np.zeros(self.num_envs, dtype=np.float32), np.zeros(self.num_envs, dtype=bool)
         for index, rows in enumerate(self._population.cohort_rows):
-            if not self._ended[rows].all() or before[rows].all():
+            if not self._ended[rows].all():
                 continue
-            ranks = standardise(self._episodes.returns[rows[self._unranked :]])
-            rewards[rows[self._unranked :]], dones[rows] = np.where(ranks < 0, self._tail_weight * ranks, ranks), True
+            rewards[rows], dones[rows] = standardise(self._episodes.returns[rows]), True
             for member in rows:
                 episode = self._episodes.take(member)
                 last = {"return": episode["r"], "episode": episode, "terminal_observation": observations[member].copy()}
                 infos[member] |= last | {"TimeLimit.truncated": False}
-            if self._autoreset:
-                observations[rows], firsts = self._population.reset_cohort(index)
-                self._ended[rows] = False
-                self.reset_infos[rows[0] : rows[-1] + 1] = firsts
+            observations[rows], firsts = self._population.reset_cohort(index)
+            self._ended[rows] = False
+            self.reset_infos[rows[0] : rows[-1] + 1] = firsts
         return observations, rewards, dones, infos

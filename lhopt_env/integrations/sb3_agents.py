@@ -1,7 +1,6 @@
 """Turns a trained Stable-Baselines3 model into an agent."""
 
 import copy
-import hashlib
 import pickle
 import warnings
 from collections.abc import Mapping
@@ -22,7 +21,7 @@ from lhopt_env.integrations.sb3_networks import TensorPolicy, linear_weights
 from lhopt_env.policy.agent import Agent
 from lhopt_env.policy.layout import Layout
 from lhopt_env.policy.network import Policy
-from lhopt_env.policy.own import dump, for_agent
+from lhopt_env.policy.own import for_agent
 from lhopt_env.policy.settings import PolicySettings
 
 _ACTIVATIONS = {nn.Tanh: "tanh", nn.ReLU: "relu", nn.SiLU: "silu"}
@@ -118,12 +117,6 @@ class SB3Agent(Agent):
         forked = copy.copy(self)
         forked.reset()
         return forked
-
-    @property
-    def digest(self) -> str:
-        arrays = [self._centre, self._spread, *(tensor.numpy() for tensor in self._policy.state_dict().values())]
-        described = repr((dump(self._settings), self._policy, self._reach)).encode()
-        return hashlib.sha256(described + b"".join(array.tobytes() for array in arrays)).hexdigest()
 
     def act(self, observation: np.ndarray) -> np.ndarray:
         layout, reach = self._layout, self._reach or np.inf

@@ -1,6 +1,5 @@
 """A Stable-Baselines3 policy whose network all tensors share."""
 
-import math
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from numbers import Integral
@@ -8,11 +7,13 @@ from typing import Any
 
 import torch
 from gymnasium import spaces
+from stable_baselines3.common.distributions import Distribution
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import Schedule
 from torch import Tensor, nn
 
-from lhopt_env.policy.actor import TENSOR
+from lhopt_env.policy.actor import TENSOR, Actor
+from lhopt_env.policy.layers import Design
 from lhopt_env.policy.layout import Layout
 
 
@@ -42,55 +43,28 @@ def hidden_widths(net_arch: Any) -> tuple[list[int], list[int]]:
 
 
 class Trunks(nn.Module):
-    """The hidden layers. This is the twin in torch of `Policy`, and of `Layout.split`."""
+    """The critic's hidden layers. Of the actor's it only holds the weights, which `Actor` runs."""
 
-    reach = math.inf
-
-    def __init__(
-        self, layout: Layout, layers: Sequence[int], tensor_outputs: int, critic_layers: Sequence[int] | None = None
-    ) -> None:
+    def __init__(self, layout: Layout, layers: Sequence[int], tensor_outputs: int, critic_layers: Sequence[int]):
         super().__init__()
-        self.layout, self.inputs = layout, len(layout.observers) + len(layout.tensor_observers)
-        self.centre, self.spread = nn.Buffer(torch.zeros(self.inputs)), nn.Buffer(torch.ones(self.inputs))
-        actor, critic = [self.inputs, *layers], [self.inputs, *(layers if critic_layers is None else critic_layers)]
+        self.layout, inputs = layout, len(layout.observers) + len(layout.tensor_observers)
+        self.centre, self.spread = nn.Buffer(torch.zeros(inputs)), nn.Buffer(torch.ones(inputs))
+        actor, critic = [inputs, *layers], [inputs, *critic_layers]
         self.actor, self.critic = tanh_layers(actor), tanh_layers(critic)
         self.latent_dim_pi, self.latent_dim_vf = actor[-1], critic[-1]
-        self.shared = None
-        if tensor_outputs:
-            self.shared = tanh_layers(actor).append(nn.Linear(actor[-1], tensor_outputs))
+        self.shared = tanh_layers(actor).append(nn.Linear(actor[-1], tensor_outputs)) if tensor_outputs else None
 
-    def split(self, observations: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """As `Layout.split`, and standardised."""
-        layout = self.layout
-        run, rest = observations.tensor_split([len(layout.observers)], 1)
-        present, values = rest.reshape(len(run), layout.tensors, layout.row_width or 1).tensor_split([1], 2)
+    def forward_actor(self, observations: Tensor) -> Tensor:
+        present = self.layout.split(observations)[2]
         if (present * (1 - present)).any():
             raise ValueError("A shared network needs observations as they are. Give VecNormalize norm_obs=False.")
-        pooled = torch.cat([run, (present * values).sum(1) / present.sum(1).clamp(min=1)], 1)
-        each = torch.cat([run[:, None].expand(-1, layout.tensors, -1), values], 2)
-        pooled, each = (((x - self.centre) / self.spread).clamp(-self.reach, self.reach) for x in (pooled, each))
-        return pooled, each, present
+        return observations
 
-    def with_tensors(self, latent: Tensor, each: Tensor, present: Tensor) -> Tensor:
-        """The run's latent, followed by the outputs of the tensors. An empty row's are constant, and teach nothing."""
-        return latent if self.shared is None else torch.cat([latent, (self.shared(each) * present).flatten(1)], 1)
+    def forward_critic(self, observations: Tensor) -> Tensor:
+        return self.critic(self.layout.split(observations)[0])
 
-    def forward_actor(self, x: Tensor) -> Tensor:
-        pooled, each, present = self.split(x)
-        return self.with_tensors(self.actor(pooled), each, present)
-
-    def forward_critic(self, x: Tensor) -> Tensor:
-        return self.critic(self.split(x)[0])
-
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return self.forward_actor(x), self.forward_critic(x)
-
-
-class _Head(nn.Linear):
-    """Makes the run's outputs, and passes those of the tensors on."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return torch.cat([super().forward(x[:, : self.in_features]), x[:, self.in_features :]], 1)
+    def forward(self, observations: Tensor) -> tuple[Tensor, Tensor]:
+        return self.forward_actor(observations), self.forward_critic(observations)
 
 
 class TensorPolicy(ActorCriticPolicy):
@@ -115,19 +89,23 @@ class TensorPolicy(ActorCriticPolicy):
         return len(factors) if isinstance(self.action_space, spaces.Box) else sum(map(len, factors))
 
     def _build_mlp_extractor(self) -> None:
-        self.mlp_extractor = Trunks(
-            self.layout, self.widths, self.outputs(self.layout.tensor_factors), self.critic_widths
-        )
+        actor, critic = hidden_widths(self.net_arch)
+        self.mlp_extractor = Trunks(self.layout, actor, self.outputs(self.layout.tensor_factors), critic)
 
     def _build(self, lr_schedule: Schedule) -> None:
-        self.widths, self.critic_widths = hidden_widths(self.net_arch)
         super()._build(lr_schedule)
-        self.action_net = _Head(self.mlp_extractor.latent_dim_pi, self.outputs(self.layout.factors))
+        self.action_net = nn.Linear(self.mlp_extractor.latent_dim_pi, self.outputs(self.layout.factors))
         # As in SB3, the last layers start small, so that the first moves do not depend on the observation.
         for layer in (self.action_net, *list(self.mlp_extractor.shared or ())[-1:]):
             self.init_weights(layer, gain=0.01)
         keywords: dict[str, Any] = self.optimizer_kwargs | {"lr": lr_schedule(1)}
         self.optimizer = self.optimizer_class(self.parameters(), **keywords)
+
+    def _get_action_dist_from_latent(self, observations: Tensor) -> Distribution:
+        continuous = isinstance(self.action_space, spaces.Box)
+        design = Design(output="clipped" if continuous else "likeliest", reach=None)
+        outputs, _ = Actor(self.layout, self.actor_weights(), design).outputs(observations, torch.zeros(0))
+        return self.action_dist.proba_distribution(outputs, *([self.log_std] if continuous else []))
 
     def actor_weights(self) -> dict[str, Tensor]:
         """The actor's own tensors, under their names in a policy file."""

@@ -52,7 +52,7 @@ class Actor:
         outputs = xp.concatenate([outputs, (shared * present).reshape(*batch, -1)], -1)
         return outputs, xp.concatenate([memory, remembered.reshape(*batch, rows * each)], -1)
 
-    def softmax(self, outputs: Any, rows: int) -> list[Any]:
+    def _softmax(self, outputs: Any, rows: int) -> list[Any]:
         """For each action, `[..., moves]` probabilities."""
         edges, xp = accumulate(map(len, self._layout.log_factors(rows)), initial=0), library_of(outputs)
         parts = (outputs[..., start:end] for start, end in pairwise(edges))
@@ -67,5 +67,5 @@ class Actor:
             within = xp.tanh(outputs) if kind == "squashed" else outputs.clip(-1, 1)
             within = within * self._layout.worth_moving(observation, self._design.gated)
             return within * _like(self._layout.largest(rows), outputs), memory
-        pairs = zip(self.softmax(outputs, rows), self._layout.log_factors(rows), strict=True)
+        pairs = zip(self._softmax(outputs, rows), self._layout.log_factors(rows), strict=True)
         return xp.stack([p @ _like(f, p) if kind == "mean" else f[p.argmax(-1)] for p, f in pairs], -1), memory

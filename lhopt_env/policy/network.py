@@ -77,13 +77,6 @@ class Policy(Agent):
         """A hash of the settings and the weights."""
         return hashlib.sha256(json.dumps(self._description()).encode()).hexdigest()
 
-    def probabilities(self, observation: np.ndarray) -> list[np.ndarray]:
-        """For each action, `[..., moves]`. This takes the place of `act` for a decision, and moves the memory on."""
-        if not self.design.discrete:
-            raise ValueError("This policy's actions are continuous, so it has no probabilities of moves. Use act().")
-        outputs, self._memory = self._actor.outputs(_as_array(observation), self._memory)
-        return self._actor.softmax(outputs, self.layout.rows(np.shape(observation)[-1]))
-
     def act(self, observation: np.ndarray) -> np.ndarray:
         """`[..., actions]` log-factors. By default the mean move, which is steadier than the likeliest."""
         moves, self._memory = self._actor(_as_array(observation), self._memory)

@@ -62,7 +62,8 @@ def hand_in(stored: Mapping[str, Any], given: Mapping[str, Any], keys: tuple[str
                 return offered.pop(index)
         raise ValueError(
             f"It was made with your own {entry['own']!r}, of which a file holds only the name. Pass it again, as "
-            f"{key}= in Python or as --{key.replace('_', '-')} file.py:name."
+            f"{key}= in Python. `lhopt train` takes --{key.replace('_', '-')} file.py:name, and the other commands "
+            "take --policy file.py:name, a function that loads the policy."
         )
 
     return {

@@ -19,8 +19,8 @@ from ray.cluster_utils import Cluster
 from lhopt_env.agents import cluster as on_ray
 from lhopt_env.agents import train as training
 from lhopt_env.agents.cluster import connect, private_head
-from lhopt_env.agents.process import pack, unpack
-from lhopt_env.agents.workers import WorkerLost, open_workers
+from lhopt_env.agents.process import WorkerLost, pack, unpack
+from lhopt_env.agents.workers import open_workers
 
 # One process of pytest starts the cluster, and no two heads start at once.
 pytestmark = pytest.mark.xdist_group("ray")

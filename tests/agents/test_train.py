@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +16,8 @@ import torch
 from stable_baselines3.common.logger import Logger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from lhopt_env import Family, LHOpt, Policy, Tracker
-from lhopt_env.agents import workers
+from lhopt_env import Family, LHOpt, Policy, Tracker, references
+from lhopt_env.agents import comparison, workers
 from lhopt_env.agents.comparison import summarise, verdict
 from lhopt_env.agents.episodes import Player
 from lhopt_env.agents.learner import Learner, advantages
@@ -50,7 +51,7 @@ def test_training_learns_to_raise_a_low_rate_and_writes_its_files(mine, tiny, in
     assert not any(stages[0].weights[name].any() for name in ("1.weight", "tensor.1.weight", "tensor.direct.weight"))
 
 
-def test_a_run_is_repeatable_kept_from_harm_and_can_be_continued(mine, tiny, in_process):
+def test_a_run_is_repeatable_kept_from_harm_and_can_be_continued(mine, tiny, in_process, monkeypatch):
     for out in ("a", "b"):
         train(out=out, episodes=80, **tiny)
     first = Policy.load("a/policy.safetensors")
@@ -60,9 +61,8 @@ def test_a_run_is_repeatable_kept_from_harm_and_can_be_continued(mine, tiny, in_
     with pytest.raises(ValueError, match="with rule='shampoo'"):
         train(out="a", resume=True, rule="muon")
     assert train(out="a", resume=True, episodes=32, workers=1).episodes == 112
-    train(
-        out="c", start_from="b/policy.safetensors", task=tiny["task"], episodes=1, ppo_lr=1e-9, rule="muon", compare=0
-    )
+    monkeypatch.setattr(comparison, "SEEDS", 2)
+    train(out="c", start_from="b/policy.safetensors", task=tiny["task"], episodes=1, ppo_lr=1e-9, rule="muon")
     continued = Policy.load("c/policy.safetensors")
     assert continued.settings == first.settings | {"rule": "muon"}
     np.testing.assert_allclose(continued.weights["0.weight"], first.weights["0.weight"], atol=1e-6)
@@ -79,6 +79,15 @@ def test_a_checkpoint_of_the_first_release_resumes(tmp_path, in_process):
     before, after = torch.load(released, weights_only=True)["network"], Policy.load(tmp_path / "policy.safetensors")
     np.testing.assert_allclose(after.weights["0.weight"], before["mlp_extractor.actor.0.weight"], atol=1e-6)
     np.testing.assert_array_equal(after.weights["centre"], before["mlp_extractor.centre"])
+
+
+def test_a_checkpoint_of_format_3_resumes_and_names_the_settings_that_it_loses(tmp_path, in_process):
+    shutil.copy(released := Path(__file__).with_name("released") / "checkpoint-3.pt", tmp_path / "checkpoint.pt")
+    with pytest.warns(UserWarning, match="had noise=0.3.* now 0.2"):
+        tally = train(out=tmp_path, resume=True, episodes=4, ppo_lr=1e-9, workers=1)
+    before, after = torch.load(released, weights_only=True), torch.load(tmp_path / "checkpoint.pt", weights_only=True)
+    assert (tally.episodes, tally.updates) == (before["tally"]["episodes"] + 4, before["tally"]["updates"] + 1)
+    torch.testing.assert_close(after["learner"]["weights"], before["learner"]["weights"])
 
 
 def test_a_run_is_the_same_with_more_workers_and_after_a_stop(mine, tiny, in_process, monkeypatch):
@@ -111,9 +120,10 @@ def random_policy(recipe):
 
 
 @pytest.mark.parametrize("more", [{}, {"memory": 5, "layers": [4]}], ids=["linear", "recurrent"])
-def test_ppo_sees_the_moves_that_the_workers_used_and_no_step_of_a_diverged_member(mine, more):
-    settings = {"decisions": 7, "cohort_size": 30, "lr": 12.0, "shape": "constant", "rule": "sgd", "open_share": 0}
-    recipe = Recipe(task=["mine.py:bowl"], noise=1, **settings, **more)
+def test_ppo_sees_the_moves_that_the_workers_used_and_no_step_of_a_diverged_member(mine, more, monkeypatch):
+    monkeypatch.setattr("lhopt_env.agents.episodes.NOISE", 1)
+    settings = {"decisions": 7, "cohort_size": 30, "shape": "constant", "rule": "sgd", "open_share": 0}
+    recipe = Recipe(task=[replace(find_task("mine.py:bowl"), lr=12.0)], **settings, **more)
     learner = Learner(recipe, policy := random_policy(recipe), Logger(None, []))
     episodes = Player(recipe, "cpu").play(policy, 0)
     starts = torch.zeros(len(episodes.moves))
@@ -234,7 +244,7 @@ def test_cohorts_that_await_an_update_outlive_the_run(mine, tiny, in_process, mo
     monkeypatch.setattr(Training, "_save_due", False)
     train(out="run", resume=True, workers=1)
     np.testing.assert_equal(*batches)
-    assert not (mine / "run/pending.npz").exists()
+    assert not torch.load("run/checkpoint.pt", weights_only=True)["pending"]
 
 
 def test_an_error_in_a_users_task_keeps_its_traceback_and_leaves_no_run(mine):
@@ -273,9 +283,10 @@ def test_a_stopped_run_keeps_its_work_and_resumes(mine, in_process, how):
     assert summary(mine / "run")["episodes"] >= before + 24 > 24
 
 
-def test_a_memory_can_be_added_and_the_result_is_compared_with_its_start(mine, tiny, in_process, capsys):
+def test_a_memory_can_be_added_and_the_result_is_compared_with_its_start(mine, tiny, in_process, capsys, monkeypatch):
+    monkeypatch.setattr(comparison, "SEEDS", 3)
     train(out="a", episodes=16, **tiny)
-    flags = ["train", "--start-from", "a/policy.safetensors", "--task", "mine.py:bowls", "--compare", "3"]
+    flags = ["train", "--start-from", "a/policy.safetensors", "--task", "mine.py:bowls"]
     flags += ["--cohort-size", "16", "--cohorts", "1", "--workers", "1", "--memory", "4"]
     assert main([*flags, "--out", "same", "--episodes", "16", "--ppo-lr", "1e-30"]) == 0
     assert "no better than its start" in capsys.readouterr().out
@@ -309,7 +320,11 @@ def test_own_objects_reach_a_worker_and_are_asked_for_again(mine, capsys):
     run = ["run", "mine.py:bowl", "--policy", "run/policy.safetensors"]
     assert main(run) == 2
     assert "your own 'RMSprop'" in capsys.readouterr().err
-    assert main([*run, *own[:3], own[4], own[5], own[7]]) == 0
+    with (mine / "mine.py").open("a") as file:
+        file.write("def agent():\n    from lhopt_env import Policy\n")
+        file.write("    return Policy.load('run/policy.safetensors', rule=rule, actions=action, observers=tracker)\n")
+    references._run_file.cache_clear()
+    assert main([*run[:-1], "mine.py:agent"]) == 0
     assert "strength" in capsys.readouterr().out
 
 

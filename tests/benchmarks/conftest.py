@@ -1,14 +1,11 @@
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 
 from lhopt_env import Policy
 from lhopt_env.benchmarks import worker
 from lhopt_env.benchmarks.command import BenchSettings, run_benchmark
-from lhopt_env.policy.actions import parse_action
-from lhopt_env.policy.card import CARD
-from lhopt_env.policy.settings import PolicySettings, observation_layout
+from lhopt_env.policy.settings import PolicySettings
 
 TASKS = """
 import dataclasses
@@ -71,13 +68,10 @@ def task_file(tmp_path):
 
 @pytest.fixture
 def policy_file(tmp_path):
-    """An untrained policy, whose moves depend on what it observes."""
-    settings = PolicySettings(**CARD, decisions=6)
-    seen = len(observation_layout(settings).names(0))
-    moves = sum(len(parse_action(name).log_factors) for name in settings.actions)
-    weight = np.random.default_rng(0).normal(0, 0.1, (moves, seen))
-    weights = {"centre": np.zeros(seen), "spread": np.ones(seen), "0.weight": weight, "0.bias": np.zeros(moves)}
-    Policy(settings, weights).save(tmp_path / "policy.safetensors")
+    """The shipped policy, with few decisions."""
+    shipped = Policy.load()
+    settings = PolicySettings(**shipped.settings | {"decisions": 6})
+    Policy(settings, shipped.weights, **dict(shipped.design)).save(tmp_path / "policy.safetensors")
     return tmp_path / "policy.safetensors"
 
 

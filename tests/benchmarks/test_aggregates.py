@@ -40,7 +40,8 @@ def test_a_profile_counts_runs():
 
 def test_bench_takes_several_training_seeds(judge, policy_file, tmp_path):
     first, files = Policy.load(policy_file), (str(policy_file), str(tmp_path / "other.safetensors"))
-    Policy(PolicySettings(**first.settings), first.weights | {"0.weight": -first.weights["0.weight"]}).save(files[1])
+    weights = first.weights | {"tensor.direct.weight": -first.weights["tensor.direct.weight"]}
+    Policy(PolicySettings(**first.settings), weights, **dict(first.design)).save(files[1])
     options = {"methods": ("policy", "adamw"), "seeds": 2}
     both = judge("regression", policy=files, **options)
     assert load_results(tmp_path / "out/results.json").to_json() == both.to_json()

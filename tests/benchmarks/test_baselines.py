@@ -15,9 +15,10 @@ TASKS = ("mini-poisson-0.001", "mini-poisson-1")
 def command(tmp_path, monkeypatch):
     """In this process, on two tasks."""
     monkeypatch.setattr(baselines, "open_workers", lambda count: ThreadPoolExecutor(1))
+    monkeypatch.setattr(baselines, "EPISODES", 1)
     for module in (baselines, controllers):
         monkeypatch.setattr(module, "SPLITS", {"train": ("mini-least-squares-0.001",), "test": TASKS})
-    return lambda *more: main(["baselines", "--out", str(tmp_path), "--episodes", "1", *map(str, more)])
+    return lambda *more: main(["baselines", "--out", str(tmp_path), *map(str, more)])
 
 
 def scores(folder):

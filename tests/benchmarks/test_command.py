@@ -51,7 +51,7 @@ def test_every_method_on_a_users_task(judge, policy_file, executed, tmp_path, mo
     assert task.methods["adamw"].step_time_ratio == 1
     in_time = summary["policy"].speed_up.value / policy.step_time_ratio
     assert summary["policy"].wall_clock_speed_up.value == pytest.approx(in_time)
-    assert len(results.comparisons) == 22
+    assert len(results.comparisons) == 23
     for comparison in results.comparisons:
         ratio = summary[comparison.method].speed_up.value / summary[comparison.over].speed_up.value
         assert comparison.ratio.value == pytest.approx(ratio)
@@ -111,7 +111,7 @@ def test_the_far_suite_has_one_seed_and_one_budget(judge, policy_file, task_file
 
 def test_a_negative_loss_without_validation_is_judged_on_training_batches(judge):
     results = judge("negative", methods=("adamw",))
-    assert -50 < results.tasks[0].ladder.losses[-1] < results.tasks[0].ladder.losses[0] < 0
+    assert -50 < results.tasks[0].sweep.losses[-1] < results.tasks[0].sweep.losses[0] < 0
     assert results.tasks[0].methods["adamw"].loss_ratio is None
 
 
@@ -191,14 +191,14 @@ def test_a_worker_process_judges_a_policy_and_the_table_is_printed(task_file, po
     assert re.search(rf"\| Policy .*{ratio:.3f}", capsys.readouterr().out)
 
 
-def test_a_short_ladder_gets_its_last_rung_only_where_a_run_beats_it(judge, monkeypatch):
+def test_a_short_sweep_gets_its_last_budget_only_where_a_run_beats_it(judge, monkeypatch):
     monkeypatch.setattr(suites, "OWN", replace(suites.OWN, budgets=(0.5, 1.0, 2.0)))
     (plain,) = judge("regression", methods=("adamw",)).tasks
-    assert plain.ladder.budgets[-1] == 2
-    execute, lower = worker.execute, Outcome(0.99 * plain.ladder.losses[-1])
+    assert plain.sweep.budgets[-1] == 2
+    execute, lower = worker.execute, Outcome(0.99 * plain.sweep.losses[-1])
     monkeypatch.setattr(worker, "execute", lambda r, timed: (lower, None) if r.seed == 6 else execute(r, timed))
     (beaten,) = judge("regression", methods=("adamw-fresh",)).tasks
-    assert beaten.ladder.budgets[-1] == 8
+    assert beaten.sweep.budgets[-1] == 8
     assert 2 < beaten.methods["adamw-fresh"].speed_ups[1] < 4
 
 
@@ -212,7 +212,7 @@ def valley(run, best):
     return 1 + 0.01 * math.log2(run.settings["lr"] / best) ** 2
 
 
-# Far above the ladder and far below it, every speed-up is clipped.
+# Far above the sweep and far below it, every speed-up is clipped.
 @pytest.mark.parametrize("level", [100, 1, 0.001])
 @pytest.mark.parametrize("best", [1e-3 / 16, 1e-3 * 256])
 def test_on_one_task_the_best_single_rate_is_the_tuned_rate(judge, policy_file, losses_from, level, best):
@@ -245,8 +245,8 @@ def test_the_single_rate_does_not_stop_in_a_dip_far_from_adamws_best_rate(judge,
 
 def test_adamw_is_tuned_from_a_rate_that_moves_no_weight(judge):
     (task,) = judge("frozen", methods=("adamw",)).tasks
-    assert min(task.ladder.rates) > 0.01
-    assert task.ladder.losses[-1] < 0.1 * Job(worker.load_task(task.name), 2).validate()
+    assert min(task.sweep.rates) > 0.01
+    assert task.sweep.losses[-1] < 0.1 * Job(worker.load_task(task.name), 2).validate()
 
 
 @pytest.mark.parametrize("seeds", [1, 2, 3])
@@ -276,5 +276,5 @@ def test_a_loss_ratio_is_not_taken_over_the_worst_seeds_alone(judge, policy_file
 def test_a_loss_that_takes_a_derivative_is_judged(judge, policy_file):
     methods = ("policy", "adamw", "schedule-free", "neutral", "weights-large", "policy-validated")
     (task,) = judge("derivative", policy=str(policy_file), methods=methods, seeds=1).tasks
-    assert task.ladder.losses[-1] < task.ladder.losses[0]
+    assert task.sweep.losses[-1] < task.sweep.losses[0]
     assert all(0 < entry.loss_ratio.value < math.inf for entry in task.methods.values())

@@ -47,7 +47,7 @@ def test_ray_gives_the_losses_that_this_process_does(judge, task_file, policy_fi
     (found,) = json.loads((tmp_path / "ray/results.json").read_text())["tasks"]
     monkeypatch.setenv("LHOPT_CACHE", str(tmp_path / "another"))
     (expected,) = judge("overfits", policy=str(policy_file), methods=("policy",), seeds=1).tasks
-    assert found["ladder"]["losses"] == pytest.approx(expected.ladder.losses)
+    assert found["ladder"]["losses"] == pytest.approx(expected.sweep.losses)
     assert found["methods"]["policy"]["runs"][0]["outcome"]["loss"] == pytest.approx(
         expected.methods["policy"].runs[0].outcome.loss
     )

@@ -44,8 +44,9 @@ def test_each_tensor_gets_the_mean_move_of_all_tensors_of_all_models():
     assert average_moves(runs, runs[0], policy).tolist() == [[2, 5, 30, 5, 30]]
 
 
-def test_a_run_replayed_blind_from_its_own_moves_ends_where_it_did(policy_file):
-    policy = Policy.load(policy_file)
+def test_a_run_replayed_from_its_own_moves_ends_where_it_did(make_policy):
+    # An average over the tensors would not be the run's own moves.
+    policy = make_policy(decisions=6)
     seeing = train(policy)
     moves = average_moves([seeing], seeing, policy)
     assert np.abs(moves).max() > 0.01
@@ -53,7 +54,7 @@ def test_a_run_replayed_blind_from_its_own_moves_ends_where_it_did(policy_file):
 
 
 def test_a_fixed_accumulation_stays_while_the_rate_moves(policy_file):
-    rising = Replay(Policy.load(policy_file).settings, np.full((6, 3), 0.5))
+    rising = Replay(Policy.load(policy_file).settings, np.full((6, 4 + 6), 0.5))
     decisions = train(FixedAccumulation(rising), accumulation=2, update_cost=4.0).decisions
     assert {made["hyperparameters"]["gradient-accumulation"] for made in decisions} == {2}
     assert decisions[-1]["hyperparameters"]["lr"] > 2 * decisions[0]["hyperparameters"]["lr"]

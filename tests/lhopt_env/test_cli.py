@@ -51,8 +51,9 @@ def test_bad_input_gets_one_line(tmp_path, monkeypatch, capsys, arguments, messa
 
 def test_run_takes_a_function_of_the_observation(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "mine.py").write_text("def agent(seen):\n    return {'lr': 0.1 * (seen['progress'] < 0.5)}")
-    assert main(["run", "noisy-quadratic", "--policy", "mine.py:agent", "--actions", "lr", "--plot", "x.SVG"]) == 0
+    agent = "def agent(seen):\n    return {'lr': 0.1 * (seen['progress'] < 0.5)}\nagent.settings = {'actions': ['lr']}"
+    (tmp_path / "mine.py").write_text(agent)
+    assert main(["run", "noisy-quadratic", "--policy", "mine.py:agent", "--plot", "x.SVG"]) == 0
     rates = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()[2:11]]
     assert rates[0] < rates[2] < rates[-2] == rates[-1]
 

@@ -79,7 +79,7 @@ def test_ranks_are_paid_when_a_cohort_ends_and_a_diverged_member_waits_for_that(
     task = lhopt_env.Task(lambda: Quadratic(torch.ones(4)), own_loss, [[torch.zeros(1, 4)]], steps=32, lr=0.05)
     settings = {"actions": ["lr"], "decisions": 7, "shape": "constant", "rule": "sgd", "cohort_size": 5}
     population = PopulationVecEnv(10, task=task, **settings)
-    envs = CohortRanks(population, tail_weight=2, unranked=1)
+    envs = CohortRanks(population)
     first = envs.reset()
     steps = [envs.step(np.array([[3], [0], [1], [3], [6]] * 2)) for _ in range(7)]
     assert not np.any([(rewards, dones) for _, rewards, dones, _ in steps[:-1]])
@@ -87,11 +87,11 @@ def test_ranks_are_paid_when_a_cohort_ends_and_a_diverged_member_waits_for_that(
     assert dones.all()
     assert [info["frozen"] for info in infos] == [info["diverged"] for info in infos] == [False, *[False] * 3, True] * 2
     assert infos[4]["steps"] < infos[3]["steps"] == 32
-    returns = np.array([info["return"] for info in infos[1:5]])
+    returns = np.array([info["return"] for info in infos[:5]])
     ranks = np.clip((returns - np.median(returns)) / (scipy.stats.iqr(returns) / 1.35 + 0.002), -5, 2.5)
-    np.testing.assert_allclose(rewards[:5], [0, *np.minimum(ranks, 2 * ranks)], atol=1e-6)
+    np.testing.assert_allclose(rewards[:5], ranks, atol=1e-6)
     np.testing.assert_allclose(observations, first)
-    assert [info["episode"]["r"] for info in infos[1:5]] == returns.tolist()
+    assert [info["episode"]["r"] for info in infos[:5]] == returns.tolist()
     assert infos[4]["episode"]["l"] < infos[3]["episode"]["l"] == 7
     population.configure(steps=16)
     envs.reset()
