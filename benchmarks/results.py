@@ -89,6 +89,7 @@ class TaskResult:
     steps: int
     weights: int
     sweep: Annotated[BudgetSweep, Field(alias="ladder")]
+    """The alias is its key in `results.json`."""
     no_speed_up: str | None
     overfits: bool
     methods: dict[str, Entry]

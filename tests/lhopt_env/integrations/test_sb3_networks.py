@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 import torch
 from stable_baselines3 import PPO
+from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
 
 from lhopt_env import Policy
@@ -30,7 +31,7 @@ def widths(layers):
 def test_a_tensor_policy_trains_saves_and_loads_with_sb3s_net_arch(
     make_task, tmp_path, action_type, net_arch, actor, critic
 ):
-    envs = PopulationVecEnv(2, task=make_task(steps=10), action_type=action_type, stack=False, **ROWS)
+    envs = PopulationVecEnv(2, id="LHOpt-v2", task=make_task(steps=10), action_type=action_type, stack=False, **ROWS)
     keywords = {"layout": layout_of(envs), "net_arch": net_arch}
     model = PPO(TensorPolicy, envs, policy_kwargs=keywords, n_steps=4, batch_size=8, n_epochs=1, seed=0).learn(8)
     trunks = model.policy.mlp_extractor
@@ -51,6 +52,13 @@ def test_a_tensor_policy_trains_saves_and_loads_with_sb3s_net_arch(
 
 @pytest.mark.parametrize("net_arch", [{"pi": [8], "qf": [8]}, {"pi": 8}, [8, 0], [8.5], 8, "big"])
 def test_a_net_arch_that_means_nothing_is_named(make_task, net_arch):
-    env = gym.make("LHOpt-v0", task=make_task())
+    env = gym.make("LHOpt-v2", task=make_task())
     with pytest.raises(ValueError, match="net_arch must be"):
         PPO(TensorPolicy, env, policy_kwargs={"layout": layout_of(env), "net_arch": net_arch})
+
+
+def test_normalised_rows_are_refused(make_task):
+    envs = PopulationVecEnv(2, id="LHOpt-v2", task=make_task(steps=10), stack=False)
+    model = PPO(TensorPolicy, VecNormalize(envs), policy_kwargs={"layout": layout_of(envs)}, n_steps=4, batch_size=8)
+    with pytest.raises(ValueError, match="norm_obs=False"):
+        model.learn(8)
