@@ -6,9 +6,8 @@ import numpy as np
 MEMBERS, DECISIONS = 6, 16
 
 # The starting rate is far too low, so the population has to find a better one. With `shared`, luck plays no part.
-envs = gym.make_vec(
-    "lhopt_env:LHOpt-v1", MEMBERS, task="diabetes-mlp", lr=1e-5, actions=["lr"], decisions=DECISIONS, shared=True
-)
+moves = {"actions": ["lr"], "tensor_actions": [], "action_type": "discrete", "decisions": DECISIONS}
+envs = gym.make_vec("lhopt_env:LHOpt-v2", MEMBERS, task="diabetes-mlp", lr=1e-5, shared=True, **moves)
 envs.reset(seed=0)
 envs.action_space.seed(0)
 returns = np.zeros(MEMBERS)

@@ -20,25 +20,33 @@ def check_render_mode(render_mode: str | None) -> str | None:
     return render_mode
 
 
+def _report(run: Run) -> tuple[np.ndarray, dict[str, Any]]:
+    return run.observe()[0], run.infos()[0]
+
+
 class LHOptEnv(gym.Env[np.ndarray, np.ndarray]):
     """A real PyTorch training job, whose hyperparameters the agent moves a few dozen times on the way.
 
-    The keywords are the fields of `EnvSettings`. With those of `LHOpt-v0`:
+    The keywords are the fields of `EnvSettings`. With their defaults, which are those of `LHOpt-v2`:
 
     ## Actions
 
-    | Entry | Multiplies | by |
+    Each entry lies in [-1, 1], and is the log of a factor over that of the largest one.
+
+    | Entry | Multiplies | by up to |
     | --- | --- | --- |
-    | `lr` | the learning rate | 1/4, 1/2, 4/5, 1, 5/4, 2 or 4 |
-    | `momentum` | 1 - beta | 3/4, 1 or 4/3 |
-    | `gradient-accumulation` | micro-batches per update | 1/2, 1 or 2 |
+    | `lr` | the learning rate | 4 |
+    | `momentum` | 1 - beta | 4/3 |
+    | `weight-decay` | the weight decay | 3/2 |
+    | `gradient-accumulation` | micro-batches per update | 2 |
+    | `lr-tensor-N` | one tensor's rate | 4 |
 
     ## Observations
 
     | Entries | Value |
     | --- | --- |
-    | for each role | noise scale, trust ratio, gradient over momentum, three cosines, update size |
-    | for the run | progress, length, update cost, loss and gradient trends, shares clipped and skipped, multipliers |
+    | for the run | progress, length, update cost, trends of the gradient's norm, passes over the data, multipliers |
+    | for each tensor | its rate against its size, cosines of its gradients and moves, its share of the loss's fall |
 
     ## Reward
 
@@ -54,12 +62,11 @@ class LHOptEnv(gym.Env[np.ndarray, np.ndarray]):
 
     def __init__(self, render_mode: str | None = None, **settings: Any) -> None:
         self.render_mode = check_render_mode(render_mode)
-        self._launcher = Launcher(EnvSettings.parse(**settings))
+        self._launcher = Launcher(EnvSettings.parse(**settings), rendered=render_mode is not None)
         self.settings, self._spaces = self._launcher.settings, Spaces(self._launcher.settings)
         self.observation_space, self.action_space = self._spaces.observation, self._spaces.action
         self.observation_names, self.action_names = self._spaces.observation_names, self._spaces.action_names
         self._run: Run | None = None
-        self._history: list[dict[str, Any]] = []
 
     @property
     def neutral_action(self) -> np.ndarray:
@@ -81,44 +88,34 @@ class LHOptEnv(gym.Env[np.ndarray, np.ndarray]):
     ) -> tuple[np.ndarray, dict[str, Any]]:
         name = self._launcher.chosen_by(options)
         super().reset(seed=seed)
-        self._run, self._history, seed = None, [], episode_seed(seed, self.np_random)
+        self._run, seed = None, episode_seed(seed, self.np_random)
         self._run = self._launcher.single(seed, self._launcher.draw(seed, name))
-        return self._report(self._run)
+        return _report(self._run)
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         if self._run is None or self._run.ended[0]:
             raise gym.error.ResetNeeded("No episode is under way: it has ended, or not begun. Call reset() first.")
         reward = float(self._run.advance(self._spaces.moves(action))[0])
-        observation, info = self._report(self._run)
+        observation, info = _report(self._run)
         return observation, reward, bool(self._run.ended[0]), False, info
 
     def snapshot(self) -> Saved:
         """The run as it stands, for `restore`. Taking it changes nothing."""
         if self._run is None:
             raise gym.error.ResetNeeded("There is no run to save. Call reset() first.")
-        return Saved((self._run, self._history, self._np_random, self._np_random_seed), self.settings)
+        return Saved((self._run, self._np_random, self._np_random_seed), self.settings)
 
     def restore(self, saved: Saved) -> tuple[np.ndarray, dict[str, Any]]:
         """Goes back to a snapshot, after which the same actions give the same bits. Returns as `reset` does."""
-        run, history, self._np_random, self._np_random_seed = Saved.load(saved, self.settings)
-        self._run, self._history = run, history[:-1]
+        run, self._np_random, self._np_random_seed = Saved.load(saved, self.settings)
+        self._run = run
         # A user's own action may have set something outside the model since.
         run.optimizer.refresh()
-        return self._report(run)
-
-    def _report(self, run: Run) -> tuple[np.ndarray, dict[str, Any]]:
-        info = run.infos()[0]
-        if self.render_mode:
-            self._history.append(info | {"hyperparameters": dict(info["hyperparameters"]), "rates": run.rates()[0]})
-        return run.observe()[0], info
+        return _report(run)
 
     def render(self) -> np.ndarray | None:
         """The loss and the hyperparameters so far, as `[height, width, 3]` bytes."""
-        if self.render_mode is None:
-            return None
-        from lhopt_env.plots import frame
-
-        return frame(self._history, self.action_names)
+        return self._run.frames(self.action_names)[0] if self.render_mode and self._run else None
 
     def close(self) -> None:
         self._run = None

@@ -7,10 +7,14 @@ from torch import Tensor, fx
 
 from lhopt_env.backends.c.compiler import Compiler
 from lhopt_env.backends.c.kernel import Kernel, Refused
-from lhopt_env.backends.c.toolchain import Unsupported
+from lhopt_env.backends.c.toolchain import Unsupported, toolchain
 from lhopt_env.backends.checks import check_members
 from lhopt_env.backends.graphs import Graph
 from lhopt_env.backends.stacked import Stacked
+from lhopt_env.optim.rules.base import PLAIN, Kernels
+
+# Fewer members leave most lanes idle, and would take long to earn back the time to compile.
+FEWEST_MEMBERS = 8
 
 _log = logging.getLogger(__name__)
 
@@ -19,14 +23,15 @@ class Compiled(Stacked):
     """A pass that cannot be compiled is left to `vmap`, and the optimiser's functions are still compiled."""
 
     @cached_property
-    def kernels(self) -> Compiler:  # type: ignore[override]
-        return Compiler.for_stack(self.members, self._device)
+    def kernels(self) -> Kernels:  # type: ignore[override]
+        tools = toolchain() if self.members >= FEWEST_MEMBERS else None
+        return PLAIN if tools is None else Compiler(tools)
 
     def _stack(self, graph: fx.GraphModule, tensors: list[Tensor], axes: list[int | None]) -> Graph:
         example = [tensor if axis is None else tensor[0].clone() for tensor, axis in zip(tensors, axes, strict=True)]
         try:
-            if (tools := self.kernels.tools) is not None:
-                kernel = Kernel(graph, example, [axis is not None for axis in axes], tools)
+            if isinstance(self.kernels, Compiler):
+                kernel = Kernel(graph, example, [axis is not None for axis in axes], self.kernels.tools)
                 if check_members(kernel, graph, tensors, axes, self._task):
                     return kernel
                 raise Unsupported("its results differ from torch's")

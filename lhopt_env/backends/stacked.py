@@ -33,7 +33,7 @@ from lhopt_env.optim.rules.base import PLAIN
 from lhopt_env.optim.settings import OptimSettings
 from lhopt_env.tasks.copying import Memo, copy_only
 from lhopt_env.tasks.feeds import Unstacked, make_feed, signature
-from lhopt_env.tasks.job import around_loss, build_model, compute_loss
+from lhopt_env.tasks.job import around_loss, build_model, compute_loss, poisoned
 from lhopt_env.tasks.randomness import Purpose, Randomness, stream
 from lhopt_env.tasks.task import Task
 
@@ -124,6 +124,7 @@ class Stacked(Backend):
         self.params += [dataclasses.replace(param, weight=self._buffer(param.names[0])) for param in frozen]
         self._buffers_after: Sequence[Tensor] = ()
         self._faults: dict[int, np.random.Generator] = {}
+        self._faulty = [False] * self.members
         for member in range(1 if shared else self.members):
             self._start_batches(member)
 
@@ -295,22 +296,25 @@ class Stacked(Backend):
         losses, *outputs = self._call(self._pass.train_step, batch, not self.shared)
         gradients, self._buffers_after = outputs[: len(self._weights)], outputs[len(self._weights) :]
         if self._task.fault_rate:
-            drawing = [True] if self.shared else active
-            faulty = [bool(on) and self._faults[row].random() < self._task.fault_rate for row, on in enumerate(drawing)]
-            if any(faulty):
-                gradients[0].masked_fill_(upload(np.array(faulty), self._device)[:, None], math.nan)
+            rate, drawing = self._task.fault_rate, [True] if self.shared else active
+            self._faulty = [bool(on) and self._faults[row].random() < rate for row, on in enumerate(drawing)]
+            if any(self._faulty):
+                gradients[0].masked_fill_(upload(np.array(self._faulty), self._device)[:, None], math.nan)
         return [*gradients, *[None] * (len(self.params) - len(gradients))], losses.cpu().double().numpy()
 
+    def _inputs_of(self, member: int) -> Tensor:
+        """As a lone member's model would have got them. A graph calls no hook, so the model is called for this."""
+        assert self._inputs is not None
+        batch = self._batch if self.shared else _own_batch(self._batch, member)
+        batch = poisoned(batch) if self._faulty[member] else batch
+        return self._inputs.peek(partial(compute_loss, self._task, self.model, batch, self._device))
+
     def examples(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor]]:
-        # A graph calls no hook, so the model is called until its input is seen.
-        inputs = self._inputs
-        assert inputs is not None
-        forward = partial(compute_loss, self._task, self.model, device=self._device)
         if not self.shared:
             for member in np.flatnonzero(rows).tolist():
-                yield np.arange(self.members) == member, inputs.peek(partial(forward, _own_batch(self._batch, member)))
+                yield np.arange(self.members) == member, self._inputs_of(member)
         elif rows.any():
-            yield rows, inputs.peek(partial(forward, self._batch))
+            yield rows, self._inputs_of(0)
 
     def commit(self, valid: np.ndarray, optimizer: InnerOptimizer) -> None:
         rows = None if valid.all() or not self._buffers else upload(valid, self._device)

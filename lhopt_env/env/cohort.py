@@ -18,13 +18,12 @@ Report = tuple[np.ndarray, list[dict[str, Any]]]
 
 
 class Transition(NamedTuple):
-    """Where `restarted`, `observations` and `infos` are a new episode's first."""
+    """Of a member that was restarted, `observations` and `infos` are the new episode's first."""
 
     observations: np.ndarray
     rewards: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
-    restarted: np.ndarray
     infos: list[dict[str, Any]]
     finals: dict[int, tuple[np.ndarray, dict[str, Any]]]
     """The last observation and info of the members that ended and were restarted in this one step."""
@@ -63,8 +62,8 @@ class Cohort:
         observations = np.concatenate([run.observe() for run in self._runs])
         return observations, [info for run in self._runs for info in run.infos()]
 
-    def rates(self) -> list[dict[str, float]]:
-        return [rates for run in self._runs for rates in run.rates()]
+    def frames(self, action_names: list[str]) -> list[np.ndarray]:
+        return [frame for run in self._runs for frame in run.frames(action_names)]
 
     @property
     def _ended(self) -> np.ndarray:
@@ -87,37 +86,39 @@ class Cohort:
             for member, seed in seeds.items():
                 self._runs[member] = self._launcher.single(seed, self._runs[member].task)
 
+    def _begin_again(self, rows: np.ndarray, all_over: bool) -> None:
+        if all_over:
+            self.reset([None] * self.size)
+            # A member that was restarted in the step that ended the cohort has only now been truncated. It joins late.
+            self._stop(~rows)
+            self._in_first_episode &= rows
+        elif rows.any():
+            self._restart(rows)
+
     def step(self, moves: np.ndarray, mode: AutoresetMode) -> Transition:
         waiting, was_over = self._ended, not self._in_first_episode.any()
         rewards = np.concatenate([run.advance(own) for run, own in self._by_run(moves)])
         self._decisions += ~waiting
-        going_on = ~self._ended
-        self._stop(timed_out := going_on & (self._decisions >= (self._settings.max_episode_steps or np.inf)))
+        terminated = self._ended & ~waiting
+        self._stop(timed_out := ~self._ended & (self._decisions >= (self._settings.max_episode_steps or np.inf)))
         if mode is AutoresetMode.DISABLED:
-            (observations, infos), nobody = self.report(), np.zeros(self.size, dtype=bool)
-            return Transition(observations, rewards, self._ended, nobody, nobody, infos, {})
-        terminated = ~going_on & ~waiting
+            observations, infos = self.report()
+            return Transition(observations, rewards, self._ended, np.zeros(self.size, dtype=bool), infos, {})
         self._in_first_episode &= ~(terminated | timed_out)
         over = not self._in_first_episode.any()
         self._stop(overtaken := ~self._ended & over)
-        truncated = timed_out | overtaken
+        truncated, finals = timed_out | overtaken, {}
         observations, infos = self.report()
-        same_step = mode is AutoresetMode.SAME_STEP
-        restarted = terminated | truncated if same_step else waiting
-        members = np.flatnonzero(restarted).tolist()
-        finals = {member: (observations[member].copy(), infos[member]) for member in members if same_step}
-        if over if same_step else was_over:
-            self.reset([None] * self.size)
-            # A member that was restarted in the step that ended the cohort has only now been truncated. It joins late.
-            self._stop(~restarted)
-            self._in_first_episode &= restarted
-        elif members:
-            self._restart(restarted)
-        if members:
+        if mode is AutoresetMode.SAME_STEP:
+            self._begin_again(restarted := terminated | truncated, over)
+            finals = {m: (observations[m].copy(), infos[m]) for m in np.flatnonzero(restarted).tolist()}
+        else:
+            self._begin_again(restarted := waiting, was_over)
+        if restarted.any():
             first_observations, first_infos = self.report()
-            for member in members:
+            for member in np.flatnonzero(restarted).tolist():
                 observations[member], infos[member] = first_observations[member], first_infos[member]
-        return Transition(observations, rewards, terminated, truncated, restarted, infos, finals)
+        return Transition(observations, rewards, terminated, truncated, infos, finals)
 
     @with_gradients
     def copy_member(self, source: int, target: int) -> None:

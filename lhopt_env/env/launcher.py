@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lhopt_env.backends.base import CannotStack
+from lhopt_env.backends.base import Backend, CannotStack
 from lhopt_env.backends.compiled import Compiled
 from lhopt_env.backends.cuda_graph import CudaGraphed
 from lhopt_env.backends.graphs import GraphCache
@@ -34,8 +34,8 @@ def episode_seed(seed: int | None, generator: np.random.Generator) -> int:
 
 class Launcher:
     @with_gradients
-    def __init__(self, settings: EnvSettings) -> None:
-        self.settings, self.device = settings, torch.device(settings.device)
+    def __init__(self, settings: EnvSettings, rendered: bool = False) -> None:
+        self.settings, self.device, self._rendered = settings, torch.device(settings.device), rendered
         self.use_tasks(settings.tasks)
         faster = {"cpu": Compiled, "cuda": CudaGraphed} if settings.compile else {}
         self._stack: type[Stacked] = faster.get(self.device.type, Stacked)
@@ -83,10 +83,16 @@ class Launcher:
                 check_fits(members, build_model(task, torch.device("cpu")), self.device)
             self._fitting = (task, members)
 
+    def _run(self, task: Task, backend: Backend, settings: EnvSettings) -> Run:
+        run = Run(task, backend, settings, reference_for(task, settings))
+        if self._rendered:
+            run.keep_curves()
+        return run
+
     @with_gradients
     def single(self, seed: int, task: Task | None = None) -> Run:
         task, settings = self.settings.adapt(task or self.draw(seed))
-        return Run(task, Single(task, seed, self.device, settings), settings, reference_for(task, settings))
+        return self._run(task, Single(task, seed, self.device, settings), settings)
 
     @with_gradients
     def cohort(self, seeds: Sequence[int], shared: bool, stack: bool = True, name: str | None = None) -> list[Run]:
@@ -97,7 +103,7 @@ class Launcher:
             task, settings = self.settings.adapt(drawn)
             try:
                 backend = self._stack(task, seeds, self.device, shared, self._graphs, settings)
-                return [Run(task, backend, settings, reference_for(task, settings))]
+                return [self._run(task, backend, settings)]
             except CannotStack as reason:
                 if str(reason) not in self._warned:
                     message = f"The model of {task.name!r} cannot be stacked, so its members run one by one: {reason}."

@@ -28,7 +28,7 @@ class Population:
     ) -> None:
         if not isinstance(members, int | np.integer) or not 1 <= members <= MOST_MEMBERS:
             raise ValueError(f"num_envs must be a whole number from 1 to {MOST_MEMBERS:,}, not {members!r}.")
-        self._launcher = launcher = Launcher(settings)
+        self._launcher = launcher = Launcher(settings, rendered=keep_history)
         self.members, self.spaces, self._mode = members, Spaces(launcher.settings), mode
         launcher.check_fits(members, launcher.draw(0))
         # A stack that outgrows the processor's cache is slower per member; a GPU wants all the work at once.
@@ -39,7 +39,6 @@ class Population:
         self.cohort_rows = np.array_split(np.arange(members), math.ceil(members / most))
         self._cohorts = [Cohort(launcher, settings, len(rows)) for rows in self.cohort_rows]
         self._started = False
-        self._histories: list[list[dict[str, Any]]] | None = [] if keep_history else None
 
     @property
     def settings(self) -> Any:
@@ -65,27 +64,17 @@ class Population:
         for cohort, rows in zip(self._cohorts, self.cohort_rows, strict=True):
             cohort.reset([seeds[row] for row in rows], tasks[rows[0]], compared)
         self._started = True
-        observations, infos = self.report()
-        if self._histories is not None:
-            self._histories = [[info] for info in self._with_rates(infos)]
-        return observations, infos
+        return self.report()
 
     def reset_cohort(self, index: int) -> Report:
         """For members that are compared."""
         cohort = self._cohorts[index]
         cohort.reset([None] * cohort.size, compared=True)
-        if self._histories is not None:
-            for member in self.cohort_rows[index]:
-                self._histories[member] = []
         return cohort.report()
 
     def report(self) -> Report:
         observations, infos = zip(*(cohort.report() for cohort in self._cohorts), strict=True)
         return np.concatenate(observations), [info for part in infos for info in part]
-
-    def _with_rates(self, infos: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        rates = (each for cohort in self._cohorts for each in cohort.rates())
-        return [info | {"rates": each} for info, each in zip(infos, rates, strict=True)]
 
     def _check_started(self) -> None:
         if not self._started:
@@ -99,11 +88,8 @@ class Population:
         infos = [info for part in parts for info in part.infos]
         pairs = zip(parts, self.cohort_rows, strict=True)
         finals = {int(rows[member]): final for part, rows in pairs for member, final in part.finals.items()}
-        *arrays, restarted = (np.concatenate([part[field] for part in parts]) for field in range(5))
-        if self._histories is not None:
-            for history, info, begun in zip(self._histories, self._with_rates(infos), restarted, strict=True):
-                history[:] = [info] if begun else [*history, info]
-        return Transition._make((*arrays, restarted, infos, finals))
+        arrays = (np.concatenate([part[field] for part in parts]) for field in range(4))
+        return Transition._make((*arrays, infos, finals))
 
     def copy_member(self, source: int, target: int) -> None:
         self._check_started()
@@ -117,22 +103,16 @@ class Population:
                 f"Pass cohort_size={self.members} to have them all in one."
             )
         cohort.copy_member(int(source - rows[0]), int(target - rows[0]))
-        if self._histories is not None:
-            self._histories[target] = list(self._histories[source])
 
     def snapshot(self) -> Saved:
         self._check_started()
-        return Saved((self._cohorts, self._histories, self._mode), self.settings, self.members)
+        return Saved((self._cohorts, self._mode), self.settings, self.members)
 
     def restore(self, saved: Saved) -> None:
-        cohorts, histories, mode = Saved.load(saved, self.settings, self.members)
+        cohorts, mode = Saved.load(saved, self.settings, self.members)
         if mode is not self._mode:
             raise ValueError(f"This snapshot is of a population with {mode}, not {self._mode}.")
         self._cohorts, self._started = cohorts, True
-        if self._histories is not None:
-            self._histories = histories or [[info] for info in self._with_rates(self.report()[1])]
 
     def frames(self) -> list[np.ndarray]:
-        from lhopt_env.plots import frame
-
-        return [frame(history, self.spaces.action_names) for history in self._histories or ()]
+        return [frame for cohort in self._cohorts for frame in cohort.frames(self.spaces.action_names)]

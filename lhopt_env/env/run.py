@@ -23,6 +23,8 @@ from lhopt_env.tasks.copying import Memo, copy_only
 from lhopt_env.tasks.mini import MINI_TASKS
 from lhopt_env.tasks.task import Task
 
+# A run whose loss stays past this multiple of its first has diverged. The lowest return is minus its log.
+DIVERGENCE_FACTOR = 100.0
 # The share of the budget for which the loss must stay past the divergence limit. A shorter spell may still mend.
 PATIENCE = 0.15
 # Agents often step their environment under no_grad or inference_mode. This undoes both.
@@ -60,6 +62,8 @@ class Run:
         self._state = EpisodeState(members)
         self.history: list[history.Entry] | None = None
         """Set it to a list, and a single member keeps its decisions there, as `LHOpt` does."""
+        self._curves: list[list[dict[str, Any]]] = []
+        """What each member's frame shows. Empty until `keep_curves`."""
         self.diverged, self.ended = np.zeros((2, members), dtype=bool)
         self._begin(np.ones(members, dtype=bool))
 
@@ -69,14 +73,15 @@ class Run:
         own = (settings, settings.reward, settings.rule, *settings.observers, *settings.tensor_observers)
         memo |= {id(each): each for each in own}
         # The back end goes first, so that the optimiser's copy finds the copies of the model and its weights.
-        return copy_only(self, memo, "_backend", "optimizer", "_state", "diverged", "ended")
+        return copy_only(self, memo, "_backend", "optimizer", "_state", "_curves", "diverged", "ended")
 
     @with_gradients
     def restart(self, seeds: Mapping[int, int]) -> None:
         """Begins new episodes for some members of a stack, while the others wait."""
         for member, seed in seeds.items():
             self._backend.restart(member, seed)
-        self._begin(np.isin(np.arange(self.members), list(seeds)))
+        self._begin(rows := np.isin(np.arange(self.members), list(seeds)))
+        self._extend_curves(rows, anew=True)
 
     @with_gradients
     def observe(self) -> np.ndarray:
@@ -87,6 +92,8 @@ class Run:
         for part in (self._backend, self.optimizer, self._state):
             part.copy_member(source, target)
         self.diverged[target], self.ended[target] = self.diverged[source], self.ended[source]
+        if self._curves:
+            self._curves[target] = list(self._curves[source])
 
     @with_gradients
     def stop(self, rows: np.ndarray) -> None:
@@ -129,10 +136,11 @@ class Run:
         if not np.isfinite(rewards).all():
             raise ValueError(f"The reward function returned {rewards[~np.isfinite(rewards)][0]}. It must be finite.")
         state.paid += rewards
+        self._extend_curves(living)
         return rewards
 
     def _outcomes(self) -> list[Outcome]:
-        state, floor = self._state, -math.log(self._settings.divergence_factor)
+        state, floor = self._state, -math.log(DIVERGENCE_FACTOR)
         columns = (state.first, state.loss, state.paid, self.optimizer.clock.progress, self.ended, self.diverged)
         rows, reference = zip(*map(np.ndarray.tolist, columns), strict=True), self._reference or Reference()
         return [
@@ -170,7 +178,7 @@ class Run:
     def _limit(self) -> np.ndarray:
         """The loss past which a run counts as diverging. A first batch can be an easy one, hence both measures."""
         first = np.fmax(self._state.first_training_loss, self._state.first)
-        return first + (self._settings.divergence_factor - 1) * np.where(first == 0, np.inf, np.abs(first))
+        return first + (DIVERGENCE_FACTOR - 1) * np.where(first == 0, np.inf, np.abs(first))
 
     def _judge(self, rows: np.ndarray, show: bool = False) -> np.ndarray:
         """Takes the loss that the reward reads. Returns where there is one; elsewhere the last one stands."""
@@ -188,10 +196,25 @@ class Run:
         state.first = np.where(np.isnan(state.first), state.loss, state.first)
         return present
 
-    def rates(self) -> list[dict[str, float]]:
-        """Those in force, of each member."""
-        factors = enumerate(history.schedule_now(self.optimizer).tolist())
-        return [history.rates(self.optimizer, member, factor) for member, factor in factors]
+    def keep_curves(self) -> None:
+        """From now on. Reading the rates at each decision takes time, so only a run that is rendered does."""
+        if not self._curves:
+            self._curves = [[] for _ in range(self.members)]
+            self._extend_curves(np.ones(self.members, dtype=bool))
+
+    def _extend_curves(self, rows: np.ndarray, anew: bool = False) -> None:
+        if self._curves:
+            infos, factors = self.infos(), history.schedule_now(self.optimizer).tolist()
+            for member in np.flatnonzero(rows).tolist():
+                point = infos[member] | {"rates": history.rates(self.optimizer, member, factors[member])}
+                self._curves[member] = [point] if anew else [*self._curves[member], point]
+
+    def frames(self, action_names: list[str]) -> list[np.ndarray]:
+        """Each member's loss and hyperparameters so far, as `[height, width, 3]` bytes."""
+        from lhopt_env.plots import frame
+
+        self.keep_curves()
+        return [frame(curve, action_names) for curve in self._curves]
 
     def explain(self, agent: Agent | None) -> str:
         core, entries, validation = self.optimizer, self.history or [], Losses()

@@ -26,8 +26,6 @@ class EnvSettings(OptimSettings):
     """A `MultiDiscrete` of factors, or a `Box` of log-factors in which 1 is the largest move."""
     reward: Any = "log-loss"
     """"log-loss", "terminal", "score", or a function from an `Outcome` to a float."""
-    divergence_factor: float = Field(100.0, gt=1)
-    """A run whose loss stays past this multiple of its first has diverged. The lowest return is minus its log."""
     fault_rate: float | None = Field(None, ge=0, le=1)
     """The share of batches to poison with NaN, in place of the task's own."""
     steps: int | None = Field(None, ge=1)
@@ -36,8 +34,6 @@ class EnvSettings(OptimSettings):
     """Where the inner job runs."""
     compile: bool = True
     """Speed a stack up with the machine's C compiler, where there is one, or with CUDA graphs."""
-    run_ahead: bool | None = None
-    """Has no effect: every device takes the same path."""
     autoreset_mode: str = AutoresetMode.NEXT_STEP.value
     """When Gymnasium's population resets a member: in the step after its episode ends, or in the same one."""
 

@@ -52,6 +52,10 @@ def validation_batches(task: Task) -> Iterator[Any]:
         raise no_batches("validation", task.validation)
 
 
+def poisoned(batch: Any) -> Any:
+    return pytree.tree_map_only(Tensor, lambda leaf: leaf * math.nan if leaf.is_floating_point() else leaf, batch)
+
+
 def batch_length(batch: Any) -> int:
     return next((len(leaf) for leaf in pytree.tree_iter(batch) if torch.is_tensor(leaf) and leaf.ndim), 1)
 
@@ -108,11 +112,7 @@ class Job:
     def next_batch(self) -> Any:
         batch = self.feed.draw()
         self._faulty = self.task.fault_rate > 0 and self._faults.random() < self.task.fault_rate
-        if self._faulty:
-            return pytree.tree_map_only(
-                Tensor, lambda leaf: leaf * math.nan if leaf.is_floating_point() else leaf, batch
-            )
-        return batch
+        return poisoned(batch) if self._faulty else batch
 
     def loss(self, batch: Any) -> Tensor:
         """The training loss of the batch that was drawn last."""

@@ -3,7 +3,8 @@
 from tabulate import tabulate
 
 from lhopt_env.settings import Settings
-from lhopt_env.tasks.registry import ALL_FAMILIES, TASKS
+from lhopt_env.tasks.families import FAMILIES
+from lhopt_env.tasks.registry import TASKS
 
 
 class ListSettings(Settings):
@@ -11,5 +12,5 @@ class ListSettings(Settings):
 
 
 def list_tasks(settings: ListSettings) -> None:
-    rows = [(name, (builder.__doc__ or "").partition("\n")[0]) for name, builder in (TASKS | ALL_FAMILIES).items()]
+    rows = [(name, (builder.__doc__ or "").partition("\n")[0]) for name, builder in (TASKS | FAMILIES).items()]
     print(tabulate(rows, ("Task", "What it is")))

@@ -6,15 +6,14 @@ size each tensor costs more than its arithmetic, so a constant input takes the p
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, partial, wraps
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lhopt_env.tasks import models
-from lhopt_env.tasks.examples import Examples, held_out
+from lhopt_env.tasks import models, rows
 from lhopt_env.tasks.task import DeterministicTask, Task
 
 MINI = "mini"
@@ -23,30 +22,21 @@ STEPS, ROWS, VALIDATION = 64, 2304, 256
 
 def _job(model: Callable[[], nn.Module], loss: Callable[..., Tensor], batch_size: int, *arrays: np.ndarray) -> Task:
     order = np.random.default_rng(0).permutation(len(arrays[0]))
-    tensors = [torch.tensor(x[order], dtype=torch.float32 if x.dtype.kind == "f" else torch.int64) for x in arrays]
-    train = Examples(tuple(tensor[VALIDATION:] for tensor in tensors), batch_size)
-    validation = held_out(*(tensor[:VALIDATION] for tensor in tensors))
-    return DeterministicTask(model, loss, train, validation, steps=STEPS)
+    shuffled = (array[order] for array in arrays)
+    task = rows.on_rows(model, *shuffled, held=VALIDATION, batch_size=batch_size, steps=STEPS, loss=loss)
+    return DeterministicTask(**vars(task))
 
 
 def _with_constant(inputs: np.ndarray) -> np.ndarray:
     return np.column_stack([inputs, np.ones(len(inputs))])
 
 
-def _linear(inputs: int, outputs: int) -> nn.Module:
-    return nn.Linear(inputs, outputs, bias=False)
-
-
-def _two_layers(inputs: int, width: int, outputs: int, activation: Callable[[], nn.Module]) -> nn.Module:
-    return nn.Sequential(_linear(inputs, width), activation(), _linear(width, outputs))
+_linear, _mlp = partial(nn.Linear, bias=False), partial(models.mlp, bias=False)
 
 
 def _digits() -> tuple[np.ndarray, np.ndarray]:
-    """Alpaydin and Kaynak's 8x8 handwritten digits, as scikit-learn ships them."""
-    from sklearn.datasets import load_digits
-
-    images, labels = load_digits(return_X_y=True)
-    return _with_constant(images / 16), labels
+    images, labels = rows.digits()
+    return _with_constant(images), labels
 
 
 def _correlated(rng: np.random.Generator, features: int) -> np.ndarray:
@@ -70,20 +60,20 @@ def quadratic() -> Task:
 
 def digits() -> Task:
     """A ReLU network that classifies handwritten digits."""
-    return _job(partial(_two_layers, 65, 24, 10, nn.ReLU), models.classification_loss, 32, *_digits())
+    return _job(partial(_mlp, (65, 24, 10), nn.ReLU), models.classification_loss, 32, *_digits())
 
 
 def teacher() -> Task:
     """A tanh network that learns a random one's outputs."""
     x = (rng := np.random.default_rng(3)).normal(size=(ROWS, 6))
     y = np.tanh(x @ rng.normal(size=(6, 5)) / 2) @ rng.normal(size=(5, 3)) / 2 + 0.05 * rng.normal(size=(ROWS, 3))
-    return _job(partial(_two_layers, 6, 16, 3, nn.Tanh), models.regression_loss, 32, x, y)
+    return _job(partial(_mlp, (6, 16, 3), nn.Tanh), models.regression_loss, 32, x, y)
 
 
 def autoencoder() -> Task:
     """An autoencoder of correlated features."""
     x = _correlated(np.random.default_rng(4), 24)
-    return _job(partial(_two_layers, 24, 8, 24, nn.Tanh), models.regression_loss, 16, x)
+    return _job(partial(_mlp, (24, 8, 24), nn.Tanh), models.regression_loss, 16, x)
 
 
 def _bigram_model() -> nn.Module:
@@ -106,7 +96,7 @@ def unscaled() -> Task:
     """A ReLU network on features that were not standardised, which needs a lower rate."""
     x = (rng := np.random.default_rng(6)).normal(size=(ROWS, 8))
     labels = (x @ rng.normal(size=(8, 4)) + 0.2 * rng.gumbel(size=(ROWS, 4))).argmax(1)
-    model = partial(_two_layers, 9, 24, 4, nn.ReLU)
+    model = partial(_mlp, (9, 24, 4), nn.ReLU)
     return _job(model, models.classification_loss, 8, 10 * _with_constant(x + 0.5), labels)
 
 
@@ -135,7 +125,7 @@ def field() -> Task:
     """A sine network that fits a wave in the plane."""
     x = (rng := np.random.default_rng(8)).uniform(-1, 1, (ROWS, 2))
     y = np.sin(3 * x[:, :1]) * np.cos(2 * x[:, 1:]) + 0.05 * rng.normal(size=(ROWS, 1))
-    return _job(partial(_two_layers, 3, 24, 1, _Sine), models.regression_loss, 32, _with_constant(x), y)
+    return _job(partial(_mlp, (3, 24, 1), _Sine), models.regression_loss, 32, _with_constant(x), y)
 
 
 def _poisson_loss(model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
@@ -156,14 +146,10 @@ def _gated_model() -> nn.Module:
     return nn.Sequential(_linear(4, 24), nn.GLU(), _linear(12, 2))
 
 
-def _absolute_loss(model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
-    return (model(batch[0]) - batch[1]).abs().mean()
-
-
 def gated() -> Task:
     """A gated network that learns products, under the absolute loss and with outliers."""
     x = (rng := np.random.default_rng(10)).normal(size=(ROWS, 4))
-    return _job(_gated_model, _absolute_loss, 32, x, x[:, :2] * x[:, 2:] + 0.03 * rng.standard_t(2, (ROWS, 2)))
+    return _job(_gated_model, models.absolute_loss, 32, x, x[:, :2] * x[:, 2:] + 0.03 * rng.standard_t(2, (ROWS, 2)))
 
 
 def _matching_loss(model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
@@ -180,16 +166,13 @@ def contrastive() -> Task:
     return _job(partial(_linear, 16, 8), _matching_loss, 16, *views)
 
 
-def _normalised_model() -> nn.Module:
-    return nn.Sequential(_linear(3, 16), nn.LayerNorm(16, elementwise_affine=False), nn.SiLU(), _linear(16, 3))
-
-
 def spirals() -> Task:
     """A network with layer norm that tells three spirals apart."""
     labels, radii = (rng := np.random.default_rng(12)).integers(3, size=ROWS), rng.uniform(0.2, 2, ROWS)
     angles = 2 * np.pi * labels / 3 + 1.2 * radii + 0.5 * rng.normal(size=ROWS)
     x = radii[:, None] * np.stack([np.cos(angles), np.sin(angles)], 1)
-    return _job(_normalised_model, models.classification_loss, 32, _with_constant(x), labels)
+    model = partial(_mlp, (3, 16, 3), nn.SiLU, partial(nn.LayerNorm, elementwise_affine=False))
+    return _job(model, models.classification_loss, 32, _with_constant(x), labels)
 
 
 # Each job's starting rates. Two are too low and one is too high, so that the neutral action has much to lose.
@@ -215,16 +198,15 @@ _STARTS: dict[str, dict[Callable[[], Task], tuple[float, ...]]] = {
 }
 
 
-def _start(job: Callable[[], Task], name: str, lr: float) -> Task:
-    return replace(job(), name=name, lr=lr)
+def _starting_at(job: Callable[[], Task], lr: float) -> Callable[[], Task]:
+    return wraps(job)(lambda: replace(job(), lr=lr))
 
 
 def _tasks(job: Callable[[], Task], rates: Sequence[float]) -> dict[str, Callable[[], Task]]:
-    built, names = cache(job), (f"{MINI}-{job.__name__.replace('_', '-')}-{lr:g}" for lr in rates)
-    return {name: partial(_start, built, name, lr) for name, lr in zip(names, rates, strict=True)}
+    return {f"{MINI}-{job.__name__.replace('_', '-')}-{lr:g}": _starting_at(job, lr) for lr in rates}
 
 
-_JOBS = {job: _tasks(job, rates) for starts in _STARTS.values() for job, rates in starts.items()}
+_JOBS = {job: _tasks(cache(job), rates) for starts in _STARTS.values() for job, rates in starts.items()}
 MINI_TASKS = {name: task for tasks in _JOBS.values() for name, task in tasks.items()}
 SPLITS = {split: tuple(name for job in starts for name in _JOBS[job]) for split, starts in _STARTS.items()}
 # The names of the tasks that differ only in their starting rate.

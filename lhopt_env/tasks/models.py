@@ -1,11 +1,13 @@
 """The small models and the losses that the built-in tasks share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+Layer = Callable[..., nn.Module]
 
 
 def classification_loss(model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
@@ -17,17 +19,21 @@ def regression_loss(model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
     return F.mse_loss(model(batch[0]), batch[-1])
 
 
+def absolute_loss(model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
+    return (model(batch[0]) - batch[1]).abs().mean()
+
+
 def next_token_loss(model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
     """`batch[0]` is `[examples, length + 1]` token ids."""
     tokens = batch[0]
     return F.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
 
 
-def mlp(widths: Sequence[int], activation: type[nn.Module] = nn.ReLU, norm: type[nn.Module] | None = None) -> nn.Module:
+def mlp(widths: Sequence[int], activation: Layer = nn.ReLU, norm: Layer | None = None, bias: bool = True) -> nn.Module:
     layers: list[nn.Module] = []
     for fan_in, fan_out in pairwise(widths[:-1]):
-        layers += [nn.Linear(fan_in, fan_out), *([norm(fan_out)] if norm else []), activation()]
-    return nn.Sequential(*layers, nn.Linear(widths[-2], widths[-1]))
+        layers += [nn.Linear(fan_in, fan_out, bias), *([norm(fan_out)] if norm else []), activation()]
+    return nn.Sequential(*layers, nn.Linear(widths[-2], widths[-1], bias))
 
 
 def convnet(channels: Sequence[int], side: int, outputs: int, batch_norm: bool = False) -> nn.Module:
@@ -119,6 +125,17 @@ class TransformerLM(nn.Module):
     def forward(self, tokens: Tensor) -> Tensor:
         x = self.embedding(tokens) + self.position.weight[: tokens.shape[1]]
         return self.head(self.norm(self.blocks(x)))
+
+
+class FrozenLinear(nn.Module):
+    """Its weights are buffers, so that rescaling a model's start leaves them alone."""
+
+    def __init__(self, fan_in: int, fan_out: int) -> None:
+        super().__init__()
+        self.weight, self.bias = nn.Buffer(torch.zeros(fan_out, fan_in)), nn.Buffer(torch.zeros(fan_out))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight, self.bias)
 
 
 class Quadratic(nn.Module):

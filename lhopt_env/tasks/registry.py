@@ -13,21 +13,15 @@ import torch
 from lhopt_env.names import unknown
 from lhopt_env.references import is_reference, resolve
 from lhopt_env.signatures import check_takes_no_arguments
-from lhopt_env.tasks.diverse import DIVERSE_FAMILIES
 from lhopt_env.tasks.families import FAMILIES
 from lhopt_env.tasks.family import Family
-from lhopt_env.tasks.harder import HARDER_FAMILIES
 from lhopt_env.tasks.mini import MINI_TASKS
 from lhopt_env.tasks.named import NAMED_TASKS
 from lhopt_env.tasks.suites import SUITE_TASKS
 from lhopt_env.tasks.task import Task
-from lhopt_env.tasks.unusual import UNUSUAL_FAMILIES
-from lhopt_env.tasks.varied import varied
 
-TASKS: dict[str, Callable[[], Task]] = NAMED_TASKS | SUITE_TASKS
+TASKS: dict[str, Callable[[], Task]] = NAMED_TASKS | SUITE_TASKS | MINI_TASKS
 VARIED = "family-varied"
-ALL_FAMILIES = FAMILIES | HARDER_FAMILIES | UNUSUAL_FAMILIES | DIVERSE_FAMILIES
-ALL_FAMILIES[VARIED] = varied(ALL_FAMILIES)
 # Each task of a benchmark has its peers tuned, which takes minutes.
 DRAWS_PER_FAMILY = 3
 
@@ -71,11 +65,11 @@ def _named(name: str) -> Task | Family:
         return _from_file(name)
     if name.endswith(".py"):
         raise ValueError(f"Say which task in {name} is meant, as in {name}:my_task.")
-    if name in ALL_FAMILIES:
-        return Family(_InFloat32(ALL_FAMILIES[name]))
-    if name not in (built_in := TASKS | MINI_TASKS):
-        raise unknown("task", name, (*built_in, *ALL_FAMILIES))
-    return _InFloat32(built_in[name])()
+    if name in FAMILIES:
+        return Family(_InFloat32(FAMILIES[name]), name.removeprefix("family-"))
+    if name not in TASKS:
+        raise unknown("task", name, (*TASKS, *FAMILIES))
+    return replace(_InFloat32(TASKS[name])(), name=name)
 
 
 def weighted(wanted: Any) -> list[tuple[Any, float]]:
@@ -125,7 +119,7 @@ def task_source(wanted: Any) -> Task | Family:
     shares = np.array(weights) / max(weights)
 
     def mix(rng: np.random.Generator) -> Task:
-        # With equal weights a seed keeps the task that it has always drawn.
+        # The two ways take other numbers from `rng`, so joining them would change the task of each seed.
         equal = shares.min() == 1
         source = sources[rng.integers(len(sources)) if equal else rng.choice(len(sources), p=shares / shares.sum())]
         return source if isinstance(source, Task) else source(rng)

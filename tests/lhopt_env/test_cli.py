@@ -10,6 +10,7 @@ def test_tasks_lists_each_with_a_description(capsys):
     rows = dict(line.split(None, 1) for line in capsys.readouterr().out.splitlines())
     assert "handwritten digits" in rows["digits-mlp"]
     assert "family-transformer" in rows
+    assert "Poisson regression" in rows["mini-poisson-0.001"]
 
 
 def test_run_prints_a_table_and_never_overwrites_its_last_plot(tmp_path, monkeypatch, capsys):

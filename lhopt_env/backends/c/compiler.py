@@ -11,11 +11,8 @@ from torch import Tensor
 
 from lhopt_env.backends.c.kernel import Kernel
 from lhopt_env.backends.c.rows import RowKernel
-from lhopt_env.backends.c.toolchain import Toolchain, Unsupported, toolchain
+from lhopt_env.backends.c.toolchain import Toolchain, Unsupported
 from lhopt_env.optim.rules.base import Kernels
-
-# Fewer members leave most lanes idle, and would take long to earn back the time to compile.
-FEWEST_MEMBERS = 8
 
 _log = logging.getLogger(__name__)
 
@@ -28,16 +25,11 @@ class _Shaped(NamedTuple):
 
 @dataclass(frozen=True)
 class Compiler(Kernels):
-    tools: Toolchain | None = None
-    """Without them, nothing is compiled."""
-
-    @classmethod
-    def for_stack(cls, members: int, device: torch.device) -> "Compiler":
-        return cls(toolchain() if members >= FEWEST_MEMBERS and device.type == "cpu" else None)
+    tools: Toolchain
 
     def along_rows(self, function: Callable[..., Any], *tensors: Any) -> Any:
         """`function(*tensors)`, for a function that `RowKernel` describes."""
-        if self.tools is None or not _plain(tensors):
+        if not _plain(tensors):
             return function(*tensors)
         size = tensors[0].shape[1]
         kernel = _row_kernel(function, tuple([tensor.shape[1] == size for tensor in tensors]), self.tools)
@@ -45,8 +37,6 @@ class Compiler(Kernels):
 
     def across_members(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """`function(*arguments)`, which gives a tensor or nothing. Tensors are `[members, ...]`; the rest hash."""
-        if self.tools is None:
-            return function(*arguments)
         tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
         members = tensors[0].shape[0]
         if 3 * members < self.tools.lanes or not _plain(tensors):
@@ -57,9 +47,6 @@ class Compiler(Kernels):
             return function(*arguments)
         results = kernel(*tensors)
         return results[0].squeeze(1) if results else None
-
-
-PLAIN = Compiler()
 
 
 def _plain(tensors: Any) -> bool:

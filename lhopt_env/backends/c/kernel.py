@@ -10,11 +10,11 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from lhopt_env.backends.c.program import Call, Program
 from lhopt_env.backends.c.toolchain import Toolchain, Unsupported
-from lhopt_env.backends.c.translation import Translation, trace
+from lhopt_env.backends.c.translation import Translation, results_of, trace
 from lhopt_env.backends.c.values import Buffer, Value, View, contiguous_strides, views_in, whole
 
 # Vectors in the workspace. A function that needs more is bound by memory, and torch's kernels are blocked for that.
@@ -58,8 +58,7 @@ class Kernel:
         module = trace(function, example)
         translation = Translation(module, self._program, self._take)
         results = translation.values()
-        made: list[Tensor] = []
-        fx.map_arg(module.graph.output_node().args, lambda node: made.append(node.meta["val"]))
+        made = [node.meta["val"] for node in results_of(module.graph.output_node())]
         self._results = [(tuple(tensor.shape), tensor.dtype) for tensor in made]
         dtypes = [tensor.dtype for tensor in (*example, *made)]
         for position, value in (dict(enumerate(results, len(example))) | translation.changed).items():

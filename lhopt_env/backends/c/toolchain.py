@@ -12,6 +12,7 @@ from functools import cache
 from pathlib import Path
 
 from lhopt_env.files import write_atomically
+from lhopt_env.tasks.suites.sources import cache_folder
 
 _PRELUDE, _TRANSFER = (Path(__file__).with_name(name).read_text() for name in ("prelude.h", "transfer.c"))
 # The code comes vectorised and unrolled, so more optimisation only takes longer. Only -O2 would fuse multiply and add.
@@ -23,9 +24,6 @@ class Unsupported(Exception):
 
 
 def kernel_folder() -> Path:
-    # `LHOpt` imports this module, and should not have to load the tasks.
-    from lhopt_env.tasks.suites.sources import cache_folder
-
     return cache_folder() / "kernels"
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx
 from torch._decomp import core_aten_decompositions, get_decompositions
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils import _pytree as pytree
 
 from lhopt_env.backends.c.operators import Operators
 from lhopt_env.backends.c.pointwise import EXACT, POINTWISE, template_of
@@ -39,8 +40,7 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
 def trace(function: Callable[..., Any], example: Sequence[Tensor]) -> fx.GraphModule:
     """A graph of few operators, of which none changes a tensor, except for a last `copy_` into an input."""
     try:
-        with warnings.catch_warnings(), torch.no_grad():
-            warnings.simplefilter("ignore")
+        with warnings.catch_warnings(action="ignore"), torch.no_grad():
             pure = torch.func.functionalize(lambda *tensors: function(*tensors))
             module = make_fx(pure, _decompositions())(*(tensor.detach().clone() for tensor in example))
     except Exception as error:
@@ -54,6 +54,10 @@ def name_of(node: fx.Node) -> str:
     if getattr(target, "namespace", None) != "aten" or torch.Tag.nondeterministic_seeded in target.tags:
         raise Unsupported(f"it calls {target}")
     return target.__name__.partition(".")[0]
+
+
+def results_of(output: fx.Node) -> list[fx.Node]:
+    return [leaf for leaf in pytree.tree_leaves(output.args) if isinstance(leaf, fx.Node)]
 
 
 class Translation(fx.Interpreter):
@@ -93,7 +97,7 @@ class Translation(fx.Interpreter):
 
     def run_node(self, node: fx.Node) -> Any:
         if node.op == "output":
-            return _results(node, self.env)
+            return [self.env[result] for result in results_of(node)]
         if node.op != "call_function":
             return super().run_node(node)
         if node.target is operator.getitem:
@@ -137,12 +141,6 @@ class Translation(fx.Interpreter):
         if name not in _OPERATORS or node.target is aten.view.dtype:
             raise Unsupported(f"it calls {node.target}")
         return getattr(self._operators, name)(*arguments, **keywords)
-
-
-def _results(node: fx.Node, values: dict[fx.Node, Any]) -> list[Any]:
-    found: list[Any] = []
-    fx.map_arg(node.args, lambda result: found.append(values[result]))
-    return found
 
 
 def _is_constant(value: Any) -> bool:

@@ -1,7 +1,6 @@
 """The benchmark suites' tasks on real data. Nothing is imported or read until a task is built."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from importlib import import_module
 
 from lhopt_env.tasks.task import Task
@@ -85,10 +84,10 @@ def _wild_name(place: str) -> str:
     return "wild-" + place.partition(".")[2].replace("_", "-")
 
 
-def _lazy(name: str, place: str, summary: str) -> Callable[[], Task]:
+def _lazy(place: str, summary: str) -> Callable[[], Task]:
     def build() -> Task:
         module, _, function = f"{__name__}.{place}".replace("-", "_").rpartition(".")
-        return replace(getattr(import_module(module), function)(), name=name)
+        return getattr(import_module(module), function)()
 
     build.__doc__ = summary
     return build
@@ -96,10 +95,7 @@ def _lazy(name: str, place: str, summary: str) -> Callable[[], Task]:
 
 WILD_DEVELOPMENT, WILD_TEST = (tuple(map(_wild_name, half)) for half in (_WILD_DEVELOPMENT, _WILD_TEST))
 SUITE_TASKS: dict[str, Callable[[], Task]] = {
-    name: _lazy(name, f"{module}.{name}", summary)
+    name: _lazy(f"{module}.{name}", summary)
     for module, summaries in (("standard", DEVELOPMENT | TEST), ("far", FAR))
     for name, summary in summaries.items()
-} | {
-    _wild_name(place): _lazy(_wild_name(place), f"wild.{place}", summary)
-    for place, summary in (_WILD_DEVELOPMENT | _WILD_TEST).items()
-}
+} | {_wild_name(place): _lazy(f"wild.{place}", summary) for place, summary in (_WILD_DEVELOPMENT | _WILD_TEST).items()}

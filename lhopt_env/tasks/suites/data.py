@@ -80,10 +80,6 @@ def fixed_order(size: int) -> Tensor:
     return torch.from_numpy(np.random.RandomState(0).permutation(size))
 
 
-def squeeze(text: bytes) -> bytes:
-    return re.sub(rb"\s+", b" ", text)
-
-
 def encode(text: bytes) -> Tensor:
     """One id per character, lower-cased. All that the alphabet lacks share the last id."""
     ids = np.full(256, len(ALPHABET))
@@ -91,8 +87,11 @@ def encode(text: bytes) -> Tensor:
     return torch.from_numpy(ids[np.frombuffer(text.lower(), np.uint8)])
 
 
-def passages(tokens: Tensor, length: int, held: int) -> tuple[Tensor, Tensor]:
-    """Training and `held` validation rows, each `[examples, length + 1]`, that share no token."""
+def passages(tokens: Tensor, length: int) -> Tensor:
+    """`[examples, length + 1]` rows that share no token, in a fixed random order."""
     rows = tokens[: len(tokens) // (length + 1) * (length + 1)].view(-1, length + 1)
-    rows = rows[fixed_order(len(rows))]
-    return rows[held:], rows[:held]
+    return rows[fixed_order(len(rows))]
+
+
+def characters(text: bytes, length: int) -> Tensor:
+    return passages(encode(re.sub(rb"\s+", b" ", text)), length)

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from lhopt_env.tasks import models
 from lhopt_env.tasks.examples import Examples, held_out
+from lhopt_env.tasks.rows import on_rows
 from lhopt_env.tasks.suites import data, standard
 from lhopt_env.tasks.task import Task
 
@@ -20,34 +21,18 @@ LANGUAGE_MODEL = "EleutherAI/pythia-14m"
 
 
 def far_large() -> Task:
-    train, validation = standard.characters(data.foldoc(), held=256)
-    return Task(
-        partial(models.TransformerLM, data.CHARACTERS, standard.LENGTH, width=256, depth=4, heads=4),
-        models.next_token_loss,
-        Examples((train,), 8),
-        held_out(validation, batch_size=64),
-        steps=250,
-        name="far-large",
-    )
+    network = partial(models.TransformerLM, data.CHARACTERS, standard.LENGTH, width=256, depth=4, heads=4)
+    return standard.predict_characters(data.foldoc(), network, held=256, batch_size=8, steps=250)
 
 
 def far_long() -> Task:
-    def network() -> nn.Module:
-        return nn.Sequential(nn.Flatten(), models.mlp([196, 48, 32, 10]))
-
-    return standard.classify_fashion("far-long", network, batch_size=32, steps=30_000)
+    return standard.classify_fashion(partial(standard.on_pixels, 48, 32), batch_size=32, steps=30_000)
 
 
 def far_small_data() -> Task:
-    images, labels = data.fashion("train")
-    return Task(
-        lambda: nn.Sequential(nn.Flatten(), models.mlp([196, 64, 64, 10])),
-        models.classification_loss,
-        Examples((images[:2048], labels[:2048]), 64),
-        held_out(*data.fashion("t10k")),
-        steps=200 * 2048 // 64,
-        name="far-small-data",
-    )
+    (images, labels), network = data.fashion("train"), partial(standard.on_pixels, 64, 64)
+    train, validation = Examples((images[:2048], labels[:2048]), 64), held_out(*data.fashion("t10k"))
+    return Task(network, models.classification_loss, train, validation, steps=200 * len(train))
 
 
 def _transformers() -> ModuleType:
@@ -75,19 +60,13 @@ def far_encoder() -> Task:
     encoder = transformers.AutoModel.from_pretrained(ENCODER, dtype=torch.float32)
     encoder.pooler = None
     definitions, labels = data.glosses()
-    held, used = 512, 4608
+    used = 4608
     encoded = transformers.AutoTokenizer.from_pretrained(ENCODER)(
         definitions[:used], padding="max_length", truncation=True, max_length=12, return_tensors="pt"
     )
     tensors = (encoded["input_ids"], encoded["attention_mask"], labels[:used])
-    return Task(
-        partial(MeanPooled, encoder, data.GLOSS_CLASSES),
-        models.own_loss,
-        Examples(tuple(tensor[held:] for tensor in tensors), 16),
-        held_out(*(tensor[:held] for tensor in tensors), batch_size=64),
-        steps=80,
-        name="far-encoder",
-    )
+    model = partial(MeanPooled, encoder, data.GLOSS_CLASSES)
+    return on_rows(model, *tensors, held=512, batch_size=16, steps=80, held_batch_size=64)
 
 
 def _causal_loss(model: Any, batch: Sequence[Tensor]) -> Tensor:
@@ -99,12 +78,5 @@ def far_language_model() -> Task:
     model = transformers.AutoModelForCausalLM.from_pretrained(LANGUAGE_MODEL, dtype=torch.float32, use_cache=False)
     text = data.wordnet()[:200_000].decode("latin-1")
     tokens = transformers.AutoTokenizer.from_pretrained(LANGUAGE_MODEL)(text)["input_ids"]
-    train, validation = data.passages(torch.tensor(tokens), 32, held=96)
-    return Task(
-        partial(copy.deepcopy, model),
-        _causal_loss,
-        Examples((train,), 4),
-        held_out(validation, batch_size=8),
-        steps=80,
-        name="far-language-model",
-    )
+    rows, build = data.passages(torch.tensor(tokens), 32), partial(copy.deepcopy, model)
+    return on_rows(build, rows, held=96, batch_size=4, steps=80, loss=_causal_loss, held_batch_size=8)

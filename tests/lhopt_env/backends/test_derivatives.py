@@ -88,10 +88,10 @@ def test_another_error_is_raised_at_once():
 @pytest.mark.parametrize("name", LOSSES)
 def test_each_member_of_a_population_equals_a_single_environment(name, keywords, held):
     settings = {"task": task_of(LOSSES[name], held), "decisions": 1, "lr": 0.05}
-    envs, env = gym.make_vec("LHOpt-v0", 2, **settings | keywords), gym.make("LHOpt-v0", **settings)
+    envs, env = gym.make_vec("LHOpt-v2", 2, **settings | keywords), gym.make("LHOpt-v2", **settings)
     with warnings.catch_warnings(record=True, action="always") as caught:
         envs.reset(seed=0)
-        found = envs.step([envs.neutral_action] * 2)[4]["final_info"]["validation_loss"]
+        found = envs.step([envs.neutral_action] * 2)[4]["validation_loss"]
     assert not [warning.message for warning in caught if "cannot be stacked" in str(warning.message)]
     for seed in range(2):
         env.reset(seed=seed)

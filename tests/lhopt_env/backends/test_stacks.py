@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from lhopt_env.backends.c import pointwise
-from lhopt_env.backends.c.compiler import FEWEST_MEMBERS
 from lhopt_env.backends.c.kernel import Kernel
 from lhopt_env.backends.c.toolchain import toolchain
+from lhopt_env.backends.compiled import FEWEST_MEMBERS
 from lhopt_env.tasks import models
 from lhopt_env.tasks.examples import Examples, held_out
 from lhopt_env.tasks.task import Task
@@ -35,7 +35,7 @@ def language(model):
 
 
 def play(task, members=FEWEST_MEMBERS + 1, **settings):
-    envs = gym.make_vec("LHOpt-v0", members, task=task, decisions=3, lr=0.01, **settings)
+    envs = gym.make_vec("LHOpt-v2", members, task=task, decisions=3, lr=0.01, **settings)
     envs.action_space.seed(0)
     results = [envs.reset(seed=0)[0]]
     for _ in range(2):
@@ -83,11 +83,11 @@ def test_a_built_in_task_is_compiled_under_a_float64_default(caplog):
     torch.set_default_dtype(torch.float64)
     try:
         with caplog.at_level(logging.INFO, "lhopt_env"):
-            found = play("diabetes-mlp", steps=12, rule="muon")
+            found = play("diabetes-mlp", steps=12)
     finally:
         torch.set_default_dtype(torch.float32)
     assert "not compiled" not in caplog.text
-    np.testing.assert_allclose(found, play("diabetes-mlp", steps=12, rule="muon"), atol=1e-4)
+    np.testing.assert_allclose(found, play("diabetes-mlp", steps=12), atol=1e-4)
 
 
 def test_a_label_out_of_range_raises_torchs_own_error():
@@ -100,7 +100,7 @@ def test_a_label_out_of_range_raises_torchs_own_error():
 def test_without_a_compiler_it_warns_and_runs(monkeypatch, tmp_path):
     task = dataclasses.replace(labelled(lambda: nn.Linear(5, 3), 5), validation=None)
     monkeypatch.setenv("CC", str(tmp_path / "missing"))
-    monkeypatch.setattr("lhopt_env.backends.c.compiler.toolchain", toolchain.__wrapped__)
+    monkeypatch.setattr("lhopt_env.backends.compiled.toolchain", toolchain.__wrapped__)
     with pytest.warns(UserWarning, match="without a C compiler.*missing cannot be run"):
         found = play(task)
     assert np.array_equal(found, play(task, compile=False))

@@ -170,11 +170,11 @@ FALLS_BACK = {
 
 def final_losses(envs, seed):
     envs.reset(seed=seed)
-    return envs.step([envs.neutral_action] * envs.num_envs)[4]["final_info"]["validation_loss"]
+    return envs.step([envs.neutral_action] * envs.num_envs)[4]["validation_loss"]
 
 
 def single_losses(task, seeds):
-    env = gym.make("LHOpt-v0", task=task, decisions=1, lr=0.1)
+    env = gym.make("LHOpt-v2", task=task, decisions=1, lr=0.1)
     return [(env.reset(seed=seed), env.step(env.unwrapped.neutral_action))[1][4]["validation_loss"] for seed in seeds]
 
 
@@ -182,7 +182,7 @@ def single_losses(task, seeds):
 def test_each_member_equals_a_single_environment(name):
     task = (STACKS | FALLS_BACK)[name]
     with warnings.catch_warnings(record=True, action="always") as caught:
-        found = final_losses(gym.make_vec("LHOpt-v0", 3, task=task, decisions=1, lr=0.1), seed=0)
+        found = final_losses(gym.make_vec("LHOpt-v2", 3, task=task, decisions=1, lr=0.1), seed=0)
     reasons = [str(warning.message) for warning in caught if "cannot be stacked" in str(warning.message)]
     assert bool(reasons) == (name in FALLS_BACK), reasons
     np.testing.assert_allclose(found[[0, 2]], single_losses(task, [0, 2]), rtol=1e-4)
@@ -198,14 +198,14 @@ class Weighted:
 @pytest.mark.filterwarnings("error:.*cannot be stacked")
 def test_a_number_that_changes_late_is_read():
     task = dataclasses.replace(task_of(loss=lambda m, b: error(m, b) * b[2]), train=Weighted())
-    found = final_losses(gym.make_vec("LHOpt-v0", 2, task=task, decisions=1, lr=0.1, shared=True), seed=0)
+    found = final_losses(gym.make_vec("LHOpt-v2", 2, task=task, decisions=1, lr=0.1, shared=True), seed=0)
     np.testing.assert_allclose(found, single_losses(task, [0, 0]), rtol=1e-4)
 
 
 def test_a_late_batch_that_leaves_a_parameter_out_is_reported():
     task = task_of(loss=lambda m, b: error(m, b) if b[2] == 1 else m.a(b[0]).square().mean())
     task = dataclasses.replace(task, train=Weighted())
-    envs = gym.make_vec("LHOpt-v0", 2, task=task, decisions=1, lr=0.1)
+    envs = gym.make_vec("LHOpt-v2", 2, task=task, decisions=1, lr=0.1)
     with pytest.warns(UserWarning, match="any longer: some parameters get no gradient"):
         final_losses(envs, seed=0)
     np.testing.assert_array_equal(final_losses(envs, seed=0), single_losses(task, [0, 1]))
@@ -224,12 +224,12 @@ def test_a_global_that_shares_its_name_with_an_attribute_is_not_read():
 def test_a_value_that_the_user_changes_is_read():
     config = {"scale": 1.0}
     task = task_of(loss=lambda m, b: error(m, b) * config["scale"])
-    envs = gym.make_vec("LHOpt-v0", 2, task=task, decisions=1, lr=0.1)
+    envs = gym.make_vec("LHOpt-v2", 2, task=task, decisions=1, lr=0.1)
     before = final_losses(envs, seed=0)
     envs.reset(seed=0)
     config["scale"] = 100.0
     with pytest.warns(UserWarning, match="has changed"):
-        during = envs.step([envs.neutral_action] * 2)[4]["final_info"]["validation_loss"]
+        during = envs.step([envs.neutral_action] * 2)[4]["validation_loss"]
     assert (during > 20 * before).all()
     np.testing.assert_allclose(final_losses(envs, seed=0), single_losses(task, [0, 1]), rtol=1e-4)
 
@@ -241,7 +241,7 @@ def test_a_users_family_is_traced_once_for_each_architecture(monkeypatch):
 
     traced = []
     monkeypatch.setattr(stacked, "trace", lambda *arguments: traced.append(1) or tracing.trace(*arguments))
-    envs = gym.make_vec("LHOpt-v0", 2, task=Family(draw))
+    envs = gym.make_vec("LHOpt-v2", 2, task=Family(draw))
     for seed in range(8):
         envs.reset(seed=seed)
     assert len(traced) == 2
@@ -254,7 +254,7 @@ def test_a_stacked_pass_that_mixes_members_up_is_refused(monkeypatch):
 
     monkeypatch.setattr(stacked, "vectorise", reversed_members)
     with pytest.warns(UserWarning, match="differs from one member's"):
-        gym.make_vec("LHOpt-v0", 2, task=task_of(), shared=True).reset(seed=0)
+        gym.make_vec("LHOpt-v2", 2, task=task_of(), shared=True).reset(seed=0)
 
 
 class NothingFused(torch.overrides.TorchFunctionMode):

@@ -86,34 +86,34 @@ def check_branches(make, before=2, after=4):
 
 @pytest.mark.filterwarnings("error:Task.train")
 @pytest.mark.parametrize(
-    ("version", "changes", "settings"),
+    ("changes", "settings"),
     [
-        ("v1", {"model": Awkward, "train": DataLoader(Noisy(), 4, shuffle=True)}, {}),
-        ("v0", {"train": DataLoader(Noisy(), 4, True, generator=torch.Generator())}, {"actions": ["lr", "dropout"]}),
-        ("v0", {}, {"rule": Slowing, "observers": ["activations", "log-update-size", "validation-gap"]}),
-        ("v0", {"autocast": torch.float16, "train": LISTED}, {"rule": "muon", "accumulation": 3}),
-        ("v0", {"model": lambda: normalised().bfloat16(), "autocast": torch.bfloat16}, {}),
+        ({"model": Awkward, "train": DataLoader(Noisy(), 4, shuffle=True)}, {}),
+        ({"train": DataLoader(Noisy(), 4, True, generator=torch.Generator())}, {"actions": ["lr", "dropout"]}),
+        ({}, {"rule": Slowing, "observers": ["activations", "log-update-size", "validation-gap"]}),
+        ({"autocast": torch.float16, "train": LISTED}, {"rule": "muon", "accumulation": 3}),
+        ({"model": lambda: normalised().bfloat16(), "autocast": torch.bfloat16}, {}),
     ],
 )
-def test_a_restored_run_goes_on_exactly(make_task, version, changes, settings):
+def test_a_restored_run_goes_on_exactly(make_task, changes, settings):
     family = Family(lambda rng: make_task(**{"model": normalised, "steps": int(rng.integers(20, 26))} | changes))
-    check_branches(lambda: gym.make(f"LHOpt-{version}", task=family, decisions=4, fault_rate=0.15, **settings))
+    check_branches(lambda: gym.make("LHOpt-v2", task=family, decisions=4, fault_rate=0.15, **settings))
 
 
 @pytest.mark.parametrize("options", [{"shared": True}, {"stack": False}, {"autoreset_mode": "SameStep"}])
 def test_a_restored_population_goes_on_exactly(make_task, options):
     task = make_task(model=normalised, train=DataLoader(Noisy(), 4, shuffle=True), validation=None, steps=20)
     settings = {"task": task, "decisions": 4, "fault_rate": 0.15, "actions": ["lr", "dropout", "gradient-accumulation"]}
-    check_branches(lambda: gym.make_vec("LHOpt-v1", 2, **settings, **options))
+    check_branches(lambda: gym.make_vec("LHOpt-v2", 2, **settings, **options))
 
 
 def test_restoring_sets_what_an_own_action_moves(make_task):
     job = {}
     noise = Hyperparameter("noise", apply=lambda model, value: job.update(noise=value))
-    env = gym.make("LHOpt-v0", task=make_task(), actions=[noise]).unwrapped
+    env = gym.make("LHOpt-v2", task=make_task(), actions=[noise], tensor_actions=[]).unwrapped
     env.reset(seed=0)
     saved = env.snapshot()
-    env.step([2])
+    env.step([1])
     assert job["noise"] == pytest.approx(4 / 3)
     env.restore(saved)
     assert job["noise"] == 1
@@ -123,7 +123,7 @@ def test_restoring_sets_what_an_own_action_moves(make_task):
 def test_a_copied_member_follows_its_source_and_disturbs_nobody(make_task, stack, indexed):
     train = DataLoader(make_task().train.dataset if indexed else Noisy(), 4, shuffle=True)
     task = make_task(model=lambda: normalised(0.0 if stack else 0.2), train=train, validation=None, steps=40)
-    envs = gym.make_vec("LHOpt-v1", 3, task=task, decisions=4, fault_rate=0.1, stack=stack, accumulation=3)
+    envs = gym.make_vec("LHOpt-v2", 3, task=task, decisions=4, fault_rate=0.1, stack=stack, accumulation=3)
     envs.reset(seed=0)
     steps(envs, 2, seed=0)
     saved, actions = envs.snapshot(), [envs.neutral_action] * 3
@@ -145,7 +145,7 @@ def test_a_loader_with_a_state_of_its_own_gets_a_warning(make_task):
         def __iter__(self):
             return iter([[torch.full((2, 6), self.rng.random()), torch.ones(2, 2)]] * 50)
 
-    env = gym.make("LHOpt-v0", task=make_task(train=Drifting())).unwrapped
+    env = gym.make("LHOpt-v2", task=make_task(train=Drifting())).unwrapped
     env.reset(seed=0)
     env.restore(env.snapshot())
     with pytest.warns(UserWarning, match="may not be exact"):
@@ -154,14 +154,14 @@ def test_a_loader_with_a_state_of_its_own_gets_a_warning(make_task):
 
 def test_mistakes(make_task):
     task, model = make_task(steps=4), normalised()
-    env, envs = gym.make("LHOpt-v0", task=task).unwrapped, gym.make_vec("LHOpt-v0", 2, task=task, cohort_size=1)
+    env, envs = gym.make("LHOpt-v2", task=task).unwrapped, gym.make_vec("LHOpt-v2", 2, task=task, cohort_size=1)
     for each in (env, envs):
         with pytest.raises(gym.error.ResetNeeded):
             each.snapshot()
         each.reset(seed=0)
 
     def saving(**changes):
-        other = gym.make("LHOpt-v0", task=make_task(**changes)).unwrapped
+        other = gym.make("LHOpt-v2", task=make_task(**changes)).unwrapped
         other.reset(seed=0)
         return other.snapshot()
 
@@ -180,5 +180,5 @@ def test_mistakes(make_task):
 
 def test_population_based_training_finds_a_better_rate(run_example, play):
     found = run_example("population_based_training.py")
-    untouched = play(gym.make("LHOpt-v1", task="diabetes-mlp", lr=1e-5, decisions=1))[1].sum()
+    untouched = play(gym.make("LHOpt-v2", task="diabetes-mlp", lr=1e-5, decisions=1))[1].sum()
     assert found["returns"].max() > untouched + 0.3

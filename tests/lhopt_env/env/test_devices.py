@@ -22,7 +22,7 @@ def task(make_task):
 
 
 def play_beside(ours, theirs, decisions=6, members=4, atol=1e-4, restarts=False):
-    ours, theirs = (gym.make_vec("LHOpt-v0", members, decisions=decisions, **each) for each in (ours, theirs))
+    ours, theirs = (gym.make_vec("LHOpt-v2", members, decisions=decisions, **each) for each in (ours, theirs))
     np.testing.assert_allclose(ours.reset(seed=3)[0], theirs.reset(seed=3)[0], atol=atol)
     ours.action_space.seed(0)
     ended = []
@@ -34,8 +34,6 @@ def play_beside(ours, theirs, decisions=6, members=4, atol=1e-4, restarts=False)
         assert np.array_equal(found[2:4], expected[2:4])
         for key in ("steps", "updates", "skipped_steps"):
             assert np.array_equal(found[4][key], expected[4][key])
-            if "final_info" in expected[4]:
-                assert np.array_equal(found[4]["final_info"][key], expected[4]["final_info"][key])
         ended.append(expected[2].any())
     assert any(ended[:-1]) == restarts
 

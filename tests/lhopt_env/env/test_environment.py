@@ -20,15 +20,15 @@ from lhopt_env.tasks.job import Job
 FLOOR = -math.log(100)
 
 
-@pytest.mark.filterwarnings("error", "ignore:.*LHOpt-v0 is out of date")
-@pytest.mark.parametrize("settings", [{}, {"task": "digits-mlp", "action_type": "continuous", "rule": "muon"}])
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("settings", [{}, {"task": "digits-mlp", "action_type": "discrete", "rule": "muon"}])
 def test_gymnasiums_checker(settings):
-    check_env(gym.make("lhopt_env:LHOpt-v0", **settings).unwrapped)
+    check_env(gym.make("lhopt_env:LHOpt-v2", **settings).unwrapped)
 
 
 def test_an_episode(make_task, play):
     task = make_task()
-    env = gym.make("LHOpt-v0", task=task, decisions=7, lr=0.02)
+    env = gym.make("LHOpt-v2", task=task, decisions=7, lr=0.02)
     observations, rewards, infos = play(env, seed=3)
     assert len(rewards) == 7
     assert all(observation in env.observation_space for observation in observations)
@@ -37,13 +37,13 @@ def test_an_episode(make_task, play):
     assert (infos[-1]["steps"], infos[-1]["updates"], infos[-1]["diverged"]) == (60, 60, False)
     assert rewards.sum() == pytest.approx(math.log(Job(task, 3).validate() / infos[-1]["validation_loss"]))
     assert rewards.sum() > 0.5
-    paid_at_the_end = play(gym.make("LHOpt-v0", task=task, decisions=7, lr=0.02, reward="terminal"), seed=3)[1]
+    paid_at_the_end = play(gym.make("LHOpt-v2", task=task, decisions=7, lr=0.02, reward="terminal"), seed=3)[1]
     assert paid_at_the_end.tolist() == pytest.approx([0] * 6 + [rewards.sum()])
     assert env.spec.kwargs["task"] is task
 
 
 def test_without_a_validation_set_the_training_loss_pays(make_task, play):
-    _, rewards, infos = play(gym.make("LHOpt-v0", task=make_task(validation=None), decisions=5))
+    _, rewards, infos = play(gym.make("LHOpt-v2", task=make_task(validation=None), decisions=5))
     np.testing.assert_allclose(rewards, -np.diff(np.log([info["loss"] for info in infos])), atol=1e-7)
 
 
@@ -55,15 +55,15 @@ def test_the_log_fall_rises_as_a_loss_of_any_sign_falls():
 
 
 def test_a_users_own_reward(make_task, play):
-    env = gym.make("LHOpt-v0", task=make_task(), decisions=3, reward=lambda outcome: outcome.progress)
+    env = gym.make("LHOpt-v2", task=make_task(), decisions=3, reward=lambda outcome: outcome.progress)
     _, rewards, infos = play(env)
     assert rewards.tolist() == [info["steps"] / 60 for info in infos[1:]]
     with pytest.raises(ValueError, match="reward function returned nan"):
-        play(gym.make("LHOpt-v0", task=make_task(), reward=lambda outcome: math.nan))
+        play(gym.make("LHOpt-v2", task=make_task(), reward=lambda outcome: math.nan))
 
 
 def test_episodes_survive_faults(make_task, play):
-    _, rewards, infos = play(gym.make("LHOpt-v0", task=make_task(steps=200), fault_rate=0.2, lr=0.02))
+    _, rewards, infos = play(gym.make("LHOpt-v2", task=make_task(steps=200), fault_rate=0.2, lr=0.02))
     assert 25 < infos[-1]["skipped_steps"] < 55
     assert infos[-1]["updates"] + infos[-1]["skipped_steps"] == 200
     assert rewards.sum() > 1
@@ -74,7 +74,7 @@ def test_episodes_survive_faults(make_task, play):
     "settings", [{"lr": 100.0}, {"fault_rate": 1.0}, {"fault_rate": 0.5, "max_consecutive_invalid": 0}]
 )
 def test_a_diverged_run_gets_exactly_the_floor(make_task, play, reward, settings):
-    observations, rewards, infos = play(gym.make("LHOpt-v0", task=make_task(), reward=reward, **settings))
+    observations, rewards, infos = play(gym.make("LHOpt-v2", task=make_task(), reward=reward, **settings))
     assert infos[-1]["diverged"]
     assert infos[-1]["steps"] < 60
     assert rewards.sum() == pytest.approx(FLOOR)
@@ -85,7 +85,7 @@ def test_a_diverged_run_gets_exactly_the_floor(make_task, play, reward, settings
 
 def test_a_new_epoch_starts_the_count_of_invalid_steps_again(make_task, play):
     good, bad = (torch.ones(2, 6), torch.ones(2, 2)), (torch.full((2, 6), math.nan), torch.ones(2, 2))
-    env = gym.make("LHOpt-v0", task=make_task(train=[bad, bad, good, bad, bad]), max_consecutive_invalid=2)
+    env = gym.make("LHOpt-v2", task=make_task(train=[bad, bad, good, bad, bad]), max_consecutive_invalid=2)
     last = play(env)[2][-1]
     assert (last["diverged"], last["skipped_steps"]) == (False, 48)
 
@@ -108,7 +108,7 @@ def test_the_seed_decides_everything_and_the_global_generators_are_left_alone(pl
         DataLoader(Augmented(), 10),
         steps=24,
     )
-    env = gym.make("LHOpt-v0", task=task, decisions=4)
+    env = gym.make("LHOpt-v2", task=task, decisions=4)
 
     def states():
         numpy = np.random.get_state()[1:3]  # noqa: NPY002
@@ -127,23 +127,23 @@ def test_the_seed_decides_everything_and_the_global_generators_are_left_alone(pl
 
 
 def test_rendering_shows_the_run_so_far(make_task):
-    env = gym.make("LHOpt-v0", task=make_task(), render_mode="rgb_array")
+    env = gym.make("LHOpt-v2", task=make_task(), render_mode="rgb_array")
     env.reset(seed=0)
     first = env.render()
     env.step(env.unwrapped.neutral_action + 1)
     assert first.dtype == np.uint8
-    assert first.shape == env.render().shape == (384, 640, 3)
+    assert first.shape == env.render().shape == (384, 960, 3)
     assert (first != env.render()).any()
 
 
 @pytest.mark.parametrize("steps", [1, 2, 5])
 def test_a_budget_shorter_than_the_decisions(make_task, play, steps):
-    assert play(gym.make("LHOpt-v0", task=make_task(steps=steps)))[2][-1]["steps"] == steps
+    assert play(gym.make("LHOpt-v2", task=make_task(steps=steps)))[2][-1]["steps"] == steps
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_cuda_follows_the_cpu(make_task, play):
-    cpu, cuda = (play(gym.make("LHOpt-v0", task=make_task(), device=device))[1] for device in ("cpu", "cuda"))
+    cpu, cuda = (play(gym.make("LHOpt-v2", task=make_task(), device=device))[1] for device in ("cpu", "cuda"))
     np.testing.assert_allclose(cuda, cpu, atol=1e-3)
 
 
@@ -165,15 +165,15 @@ def test_cuda_follows_the_cpu(make_task, play):
 )
 def test_bad_settings(settings, message):
     with pytest.raises(ValueError, match=message):
-        gym.make("LHOpt-v0", **settings)
+        gym.make("LHOpt-v2", **{"task": "diabetes-mlp"} | settings)
 
 
 @pytest.mark.parametrize(
     ("action", "message"),
-    [([1, 1], r"shape \(2,\), not \(3,\)"), ([math.nan, 1, 1], "finite"), ([9, 1, 1], "whole"), ("up", "numbers")],
+    [([1, 1], r"shape \(2,\), not \(10,\)"), ([math.nan] * 10, "finite"), ([9] * 10, "whole"), ("up", "numbers")],
 )
 def test_bad_actions_leave_the_episode_as_it_was(make_task, action, message):
-    env = gym.make("LHOpt-v0", task=make_task(), decisions=1).unwrapped
+    env = gym.make("LHOpt-v2", task=make_task(), decisions=1, action_type="discrete").unwrapped
     env.reset(seed=0)
     with pytest.raises(ValueError, match=message):
         env.step(action)
@@ -203,7 +203,7 @@ def test_bad_actions_leave_the_episode_as_it_was(make_task, action, message):
 )
 def test_bad_tasks(make_task, play, change, message):
     with pytest.raises((ValueError, TypeError), match=message):
-        play(gym.make("LHOpt-v0", task=dataclasses.replace(make_task(), **change(make_task()))))
+        play(gym.make("LHOpt-v2", task=dataclasses.replace(make_task(), **change(make_task()))))
 
 
 @pytest.mark.filterwarnings("ignore:.*cannot be stacked")
@@ -218,7 +218,7 @@ def test_an_exception_in_a_task_reaches_the_user(make_task, members):
         return model(batch[0]).square().mean()
 
     task = make_task(loss=my_loss)
-    env = gym.make_vec("LHOpt-v0", members, task=task) if members else gym.make("LHOpt-v0", task=task)
+    env = gym.make_vec("LHOpt-v2", members, task=task) if members else gym.make("LHOpt-v2", task=task)
     env.reset(seed=0)
     with pytest.raises(KeyError, match="mine") as caught:
         for _ in range(32):

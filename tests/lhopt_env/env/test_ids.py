@@ -67,7 +67,7 @@ def test_the_option_task_chooses_the_task_in_every_kind_of_environment(name):
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
 def test_max_episode_steps_truncates_a_population_as_it_does_single_environments(mode):
-    spec = gym.make("LHOpt-v1", task="noisy-quadratic", steps=20, decisions=6, max_episode_steps=2).spec
+    spec = gym.make("LHOpt-v2", task="noisy-quadratic", steps=20, decisions=6, max_episode_steps=2).spec
     ours = gym.make_vec(spec, 2, autoreset_mode=mode)
     theirs = gym.make_vec(spec, 2, vectorization_mode="sync", vector_kwargs={"autoreset_mode": mode})
     for each in (ours, theirs):
@@ -83,7 +83,8 @@ def test_max_episode_steps_truncates_a_population_as_it_does_single_environments
 def test_no_episode_draws_a_task_that_the_benchmark_scores(make_task):
     drawn = []
     family = Family(lambda rng: drawn.append((rng.uniform(), torch.rand(()).item())) or make_task(steps=4))
-    env = gym.make("LHOpt-v0", task=family)
+    env = gym.make("LHOpt-v2", task=family)
+    drawn.clear()
     for seed in range(4):
         env.reset(seed=seed)
         family.draw(seed)
@@ -95,7 +96,7 @@ def test_threads_do_not_share_random_numbers(make_task, play):
     task = make_task(model=lambda: nn.Sequential(nn.Linear(6, 32), nn.Dropout(0.2), nn.Linear(32, 2)), steps=40)
 
     def episode(seed):
-        return play(gym.make("LHOpt-v0", task=task, decisions=4), seed)[2][-1]["validation_loss"]
+        return play(gym.make("LHOpt-v2", task=task, decisions=4), seed)[2][-1]["validation_loss"]
 
     alone, before = [*map(episode, range(3))], torch.get_rng_state()
     with ThreadPoolExecutor(3) as pool:
@@ -110,7 +111,7 @@ def test_a_frame_shows_the_rate_in_force(make_task, monkeypatch, members):
         "lhopt_env.plots.frame", lambda history, names: histories.append(history) or np.zeros((1, 1, 3), "uint8")
     )
     settings = {"task": make_task(steps=50), "lr": 0.01, "decisions": 2, "render_mode": "rgb_array"}
-    env = gym.make_vec("LHOpt-v1", members, **settings) if members else gym.make("LHOpt-v1", **settings)
+    env = gym.make_vec("LHOpt-v2", members, **settings) if members else gym.make("LHOpt-v2", **settings)
     env.reset(seed=0)
     for _ in range(2):
         env.step([env.neutral_action] * members if members else env.unwrapped.neutral_action)
@@ -118,3 +119,19 @@ def test_a_frame_shows_the_rate_in_force(make_task, monkeypatch, members):
     # The last of the 40 steps that cool down.
     assert all(math.isclose(rate, 0.01 / 40) for rate in histories[-1][-1]["rates"].values())
     assert histories[-1][-1]["rates"]
+
+
+@pytest.mark.parametrize("stack", [True, False])
+def test_a_members_frame_follows_copies_snapshots_and_new_episodes(make_task, monkeypatch, stack):
+    monkeypatch.setattr("lhopt_env.plots.frame", lambda curve, names: [point["loss"] for point in curve])
+    task = make_task(train=[make_task().train.dataset[:8]], validation=None, steps=8)
+    envs = gym.make_vec("LHOpt-v2", 2, task=task, decisions=2, stack=stack, render_mode="rgb_array")
+    actions = [envs.neutral_action] * 2
+    losses = np.column_stack([envs.reset(seed=0)[1]["loss"], envs.step(actions)[4]["loss"]])
+    saved = envs.snapshot()
+    envs.copy_member(1, 0)
+    assert np.array_equal(envs.render(), losses[[1, 1]])
+    envs.step(actions)
+    assert np.array_equal(envs.step(actions)[4]["loss"][:, None], envs.render())
+    envs.restore(saved)
+    assert np.array_equal(envs.render(), losses)

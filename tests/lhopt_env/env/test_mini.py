@@ -95,7 +95,7 @@ def test_what_the_agent_sees_and_does_may_change(play):
     [
         (lambda: gym.make(ID, split="tset"), "Choose from: train, test"),
         (lambda: PopulationVecEnv(2, id=ID, split="validation"), "Choose from: train, test"),
-        (lambda: gym.make("LHOpt-v0", split="test"), "Only the tasks of LHOptMini-v0"),
+        (lambda: gym.make("LHOpt-v2", split="test"), "Only the tasks of LHOptMini-v0"),
         (lambda: gym.make(ID).reset(options={"task": "mini-gated-1"}), "Choose from: mini-least-squares"),
     ],
 )

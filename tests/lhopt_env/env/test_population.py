@@ -17,8 +17,8 @@ pytestmark = pytest.mark.filterwarnings("error:.*cannot be stacked")
 def compare(settings, members=3, decisions=6, atol=2e-3, seed=10):
     """Plays random actions in a population and in single environments, over two episodes."""
     settings = {"decisions": decisions, "lr": 0.01} | settings
-    stacked = gym.make_vec("LHOpt-v0", members, **settings)
-    singles = gym.vector.SyncVectorEnv([lambda: gym.make("LHOpt-v0", **settings)] * members, autoreset_mode="SameStep")
+    stacked = gym.make_vec("LHOpt-v2", members, autoreset_mode="SameStep", **settings)
+    singles = gym.vector.SyncVectorEnv([lambda: gym.make("LHOpt-v2", **settings)] * members, autoreset_mode="SameStep")
     np.testing.assert_allclose(stacked.reset(seed=seed)[0], singles.reset(seed=seed)[0], atol=atol)
     stacked.action_space.seed(0)
     for _ in range(decisions + 1):
@@ -92,8 +92,8 @@ def test_any_loader_stacks_even_with_batches_of_different_shapes(make_task):
 
 def test_a_named_language_model_matches():
     stacked, single = (
-        gym.make_vec("LHOpt-v0", 2, task="docs-transformer"),
-        gym.make("LHOpt-v0", task="docs-transformer"),
+        gym.make_vec("LHOpt-v2", 2, task="docs-transformer"),
+        gym.make("LHOpt-v2", task="docs-transformer"),
     )
     stacked.reset(seed=0), single.reset(seed=1)
     for _ in range(3):
@@ -140,13 +140,13 @@ def test_an_agent_may_step_with_gradients_off(make_task, mode):
 
 @pytest.mark.parametrize("stack", [True, False])
 def test_a_diverged_member_starts_again_and_disturbs_nobody(make_task, stack):
-    settings = {"task": make_task(steps=100), "decisions": 16, "lr": 0.1, "stack": stack}
-    calm, wild = (gym.make_vec("LHOpt-v0", 2, **settings) for _ in range(2))
-    calm.reset(seed=0), wild.reset(seed=0)
+    settings = {"task": make_task(steps=100), "decisions": 16, "lr": 0.1, "stack": stack, "autoreset_mode": "SameStep"}
+    calm, reckless = (gym.make_vec("LHOpt-v2", 2, **settings) for _ in range(2))
+    calm.reset(seed=0), reckless.reset(seed=0)
     neutral, paid, ended = calm.neutral_action, 0, None
     for decision in range(16):
         expected = calm.step([neutral, neutral])
-        found = wild.step([neutral, neutral if ended else [6, 1, 1]])
+        found = reckless.step([neutral, neutral if ended else np.eye(len(neutral))[0]])
         assert found[1][0] == pytest.approx(expected[1][0], abs=1e-4)
         paid += found[1][1] * (not ended)
         if found[2][1]:
@@ -168,22 +168,21 @@ def test_each_member_has_its_own_dropout_rate():
     def loss(model, batch):
         return (model[0](batch) == 0).float().mean() + 0 * model[1](batch).sum()
 
-    envs = gym.make_vec(
-        "LHOpt-v0", 3, task=Task(model, loss, [torch.ones(5000, 1)], steps=8), actions=["dropout"], decisions=2
-    )
+    task = Task(model, loss, [torch.ones(5000, 1)], steps=8)
+    envs = gym.make_vec("LHOpt-v2", 3, task=task, actions=["dropout"], tensor_actions=[], decisions=2)
     envs.reset(seed=0)
-    np.testing.assert_allclose(envs.step([[0], [1], [2]])[4]["loss"], [0.225, 0.3, 0.4], atol=0.02)
+    np.testing.assert_allclose(envs.step([[-1], [0], [1]])[4]["loss"], [0.225, 0.3, 0.4], atol=0.02)
 
 
 def test_the_episode_that_captures_a_graph_equals_a_later_one(make_task):
     task = make_task(model=lambda: nn.Sequential(nn.Dropout(0.3), nn.Linear(6, 2)), validation=None, steps=20)
-    envs = gym.make_vec("LHOpt-v0", 2, task=task, decisions=1)
+    envs = gym.make_vec("LHOpt-v2", 2, task=task, decisions=1)
     first, second = ((envs.reset(seed=0), envs.step([envs.neutral_action] * 2))[1][1] for _ in range(2))
     assert np.array_equal(first, second)
 
 
 def test_old_episodes_are_freed(make_task):
-    envs = gym.make_vec("LHOpt-v0", 2, task=make_task(steps=4), decisions=1)
+    envs = gym.make_vec("LHOpt-v2", 2, task=make_task(steps=4), decisions=1, autoreset_mode="SameStep")
 
     def alive_after(episodes):
         for _ in range(episodes):
@@ -197,8 +196,8 @@ def test_old_episodes_are_freed(make_task):
 
 def test_a_population_that_cannot_fit_is_refused_with_the_size_that_would(make_task):
     with pytest.raises(MemoryError, match=r"At most [\d,]+ members would fit"):
-        gym.make_vec("LHOpt-v0", 1_000_000, task=make_task(model=lambda: nn.Linear(1000, 1000)))
-    with pytest.raises(ValueError, match=r"shape \(3,\), not \(2, 3\)"):
-        envs = gym.make_vec("LHOpt-v0", 2, task=make_task(), stack=False)
+        gym.make_vec("LHOpt-v2", 1_000_000, task=make_task(model=lambda: nn.Linear(1000, 1000)))
+    with pytest.raises(ValueError, match=r"shape \(10,\), not \(2, 10\)"):
+        envs = gym.make_vec("LHOpt-v2", 2, task=make_task(), stack=False)
         envs.reset()
         envs.step(envs.neutral_action)

@@ -13,8 +13,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lhopt_env import Family, Hyperparameter, Policy
+from lhopt_env.tasks.families import FAMILIES
 from lhopt_env.tasks.job import Job
-from lhopt_env.tasks.registry import ALL_FAMILIES
 
 
 @pytest.fixture
@@ -27,8 +27,8 @@ def task(make_task):
 def beside_singles(decisions=3, **settings):
     """Plays two episodes in a population and in Gymnasium's own vector of single environments."""
     settings |= {"decisions": decisions, "lr": 0.01}
-    ours = gym.make_vec("LHOpt-v0", 2, autoreset_mode=AutoresetMode.NEXT_STEP, **settings)
-    theirs = gym.make_vec("LHOpt-v0", 2, vectorization_mode="sync", **settings)
+    ours = gym.make_vec("LHOpt-v2", 2, **settings)
+    theirs = gym.make_vec("LHOpt-v2", 2, vectorization_mode="sync", **settings)
     np.testing.assert_allclose(ours.reset(seed=4)[0], theirs.reset(seed=4)[0], atol=2e-3)
     ours.action_space.seed(0)
     for _ in range(2 * decisions + 1):
@@ -45,30 +45,30 @@ def test_entries_for_each_tensor_and_the_validation_loss_stack(task, recwarn):
     per_tensor = {"tensor_observers": ["log-update-size"], "tensor_actions": ["lr"]}
     envs = beside_singles(task=task, observers=["validation-trend", "validation-gap"], **per_tensor)
     assert not [warning for warning in recwarn if "stacked" in str(warning.message)]
-    assert envs.action_names[3:] == [f"lr-tensor-{row}" for row in range(6)]
+    assert envs.action_names[4:] == [f"lr-tensor-{row}" for row in range(6)]
     assert len(envs.observation_names) == 2 + 6 * 2
 
 
 def test_drawn_tasks_get_a_fixed_number_of_rows(task):
     settings = {"task": Family(lambda rng: task), "tensor_observers": ["log-update-size"]}
-    assert gym.make("LHOpt-v0", **settings).unwrapped.observation_names[-1] == "tensor-31/log-update-size"
+    assert gym.make("LHOpt-v2", **settings).unwrapped.observation_names[-1] == "tensor-31/log-update-size"
     with pytest.raises(ValueError, match="has 6 trainable tensors, but tensors=5"):
-        gym.make("LHOpt-v0", **settings, tensors=5)
-    env = gym.make("LHOpt-v0", **settings, tensors=8, decisions=3)
+        gym.make("LHOpt-v2", **settings, tensors=5)
+    env = gym.make("LHOpt-v2", **settings, tensors=8, decisions=3)
     assert env.reset(seed=0)[0][-16::2].tolist() == [1] * 6 + [0] * 2
 
 
 def test_the_validation_loss_is_observed_under_either_reward(task, play):
     settings = {"task": task, "observers": ["validation-trend"], "decisions": 3, "lr": 0.02}
-    observations, rewards, _ = play(gym.make("LHOpt-v0", **settings))
+    observations, rewards, _ = play(gym.make("LHOpt-v2", **settings))
     losses = np.exp(-rewards.cumsum())
     np.testing.assert_allclose(observations[2:, 0], 2 * np.diff(losses) / (losses[1:] + losses[:-1]), atol=1e-5)
-    assert np.array_equal(play(gym.make("LHOpt-v0", **settings, reward="terminal"))[0], observations)
+    assert np.array_equal(play(gym.make("LHOpt-v2", **settings, reward="terminal"))[0], observations)
 
 
 def test_any_optimiser_trains_as_it_does_on_its_own(task, play):
     rule = partial(torch.optim.RMSprop, lr=0.003, alpha=0.9)
-    last = play(gym.make("LHOpt-v0", task=task, rule=rule, shape="constant", clipping="none"))[2][-1]
+    last = play(gym.make("LHOpt-v2", task=task, rule=rule, shape="constant", clipping="none"))[2][-1]
     job = Job(task, 0)
     optimizer = rule(job.model.parameters())
     for _ in range(task.steps):
@@ -89,7 +89,7 @@ def test_a_population_with_an_own_rule_action_and_tracker_goes_one_by_one(task):
 def test_next_step_mode_under_gymnasiums_wrappers_with_members_that_diverge(make_task, stack):
     task = make_task(model=lambda: nn.Linear(6, 2), train=[make_task().train.dataset[:8]], validation=None, steps=14)
     settings = {"task": task, "decisions": 4, "fault_rate": 0.15, "max_consecutive_invalid": 0, "stack": stack}
-    envs = gym.make_vec("LHOpt-v0", 4, autoreset_mode=AutoresetMode.NEXT_STEP, **settings)
+    envs = gym.make_vec("LHOpt-v2", 4, **settings)
     envs = NormalizeObservation(RecordEpisodeStatistics(envs))
     envs.reset(seed=0)
     done, returns, lengths, truncations = np.zeros(4, dtype=bool), np.zeros(4), np.zeros(4), 0
@@ -109,15 +109,16 @@ def test_next_step_mode_under_gymnasiums_wrappers_with_members_that_diverge(make
 
 def test_a_population_cannot_leave_resetting_to_its_user(task):
     with pytest.raises(ValueError, match="Unknown autoreset mode for a population 'Disabled'"):
-        gym.make_vec("LHOpt-v0", 2, task=task, autoreset_mode=AutoresetMode.DISABLED)
+        gym.make_vec("LHOpt-v2", 2, task=task, autoreset_mode=AutoresetMode.DISABLED)
 
 
-def test_version_one_is_the_environment_of_the_default_policy_that_came_with_it(task, play):
+@pytest.mark.filterwarnings("ignore:.*is out of date")
+def test_the_earlier_versions_keep_their_spaces(task):
     policy = Policy.load(Path(__file__).parents[2] / "released/formats-2/shampoo.safetensors")
-    ours, theirs = gym.make("LHOpt-v1", task=task), policy.make_env(task=task, clipping="outliers")
-    assert ours.unwrapped.observation_names == theirs.unwrapped.observation_names
-    assert np.array_equal(play(ours)[0], play(theirs)[0])
+    ours, theirs = gym.make("LHOpt-v1", task=task).unwrapped, policy.make_env(task=task).unwrapped
+    assert (ours.observation_names, ours.action_names) == (theirs.observation_names, theirs.action_names)
+    assert gym.make("LHOpt-v0", task=task).action_space == gym.spaces.MultiDiscrete([7, 3, 3])
     families = set(gym.spec("LHOpt-v1").kwargs["task"])
-    assert len(families & ALL_FAMILIES.keys()) == len(families) == 22
+    assert len(families & FAMILIES.keys()) == len(families) == 22
     modes = [gym.make_vec(f"LHOpt-v{version}", 2, task=task).metadata["autoreset_mode"] for version in (1, 0)]
     assert modes == [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP]

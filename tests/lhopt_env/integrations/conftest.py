@@ -68,7 +68,7 @@ class Problem:
 
     def check_poisoned(self, fit):
         """`fit(rows, **keywords)` trains a model for one epoch."""
-        rows, keywords = self.rows(200, poisoned=0.05), {"policy": None, "rule": "muon", "lr": 0.02}
+        rows, keywords = self.rows(200, poisoned=0.05), {"policy": None, "lr": 0.02}
         clean = self.held_out_loss(self.plain(rows[rows[:, 0].isfinite()], **keywords)[0])
         assert clean < 0.2
         assert self.held_out_loss(fit(rows, **keywords)) == pytest.approx(clean, rel=0.03)
@@ -82,7 +82,7 @@ def problem():
 @pytest.fixture
 def policy(make_policy):
     """It reads the loss, so a run is only the same if the loss arrives."""
-    return make_policy(rule="muon", decisions=5)
+    return make_policy(rule="shampoo", decisions=5)
 
 
 @pytest.fixture

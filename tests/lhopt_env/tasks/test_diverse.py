@@ -5,10 +5,12 @@ import pytest
 import torch
 
 from lhopt_env.backends.description import describe
-from lhopt_env.tasks.diverse import DIVERSE_FAMILIES
-from lhopt_env.tasks.drawing import pretrain
+from lhopt_env.tasks.families import FAMILIES, gradients, networks, noiseless, parameters
+from lhopt_env.tasks.families.drawing import pretrain
 from lhopt_env.tasks.job import Job
 
+KINDS = {kind for file in (parameters, networks, gradients, noiseless) for kind in file.KINDS}
+DIVERSE_FAMILIES = {name: family for name, family in FAMILIES.items() if family in KINDS}
 # Their weights start far from where they must end.
 RATES = {f"family-{name}": 0.3 for name in ("tomography", "deblurring", "layout", "distant")}
 

@@ -35,7 +35,7 @@ def line(rng):
 
 def test_the_seed_decides_the_task_and_the_global_generators_stay(play):
     family = Family(line)
-    env = gym.make("LHOpt-v0", task={family: 1}, decisions=2)
+    env = gym.make("LHOpt-v2", task={family: 1}, decisions=2)
     before = torch.get_rng_state(), random.getstate()
     first, other, again = (play(env, seed)[2][-1] for seed in (0, 1, 0))
     assert first == again != other
@@ -47,9 +47,9 @@ def test_the_seed_decides_the_task_and_the_global_generators_stay(play):
 
 def test_each_cohort_draws_from_its_first_seed():
     family = Family(line)
-    envs = gym.make_vec("LHOpt-v0", 4, task=family, decisions=1, cohort_size=2)
+    envs = gym.make_vec("LHOpt-v2", 4, task=family, decisions=1, cohort_size=2)
     envs.reset(seed=0)
-    steps = envs.step([envs.neutral_action] * 4)[4]["final_info"]["steps"]
+    steps = envs.step([envs.neutral_action] * 4)[4]["steps"]
     assert steps.tolist() == [family.for_episode(seed).steps for seed in (0, 0, 2, 2)]
 
 
@@ -90,7 +90,7 @@ def test_families_in_a_file(tmp_path, monkeypatch):
 )
 def test_bad_families(wanted, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        gym.make("LHOpt-v0", task=wanted()).reset(seed=0)
+        gym.make("LHOpt-v2", task=wanted()).reset(seed=0)
 
 
 @pytest.mark.parametrize("name", ["noisy-quadratic", "diabetes-mlp", "family-quadratic@0", "family-recurrent@0"])

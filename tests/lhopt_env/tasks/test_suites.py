@@ -18,20 +18,6 @@ def private_folders(tmp_path, monkeypatch):
     monkeypatch.setenv("LHOPT_CACHE", str(tmp_path / "cache"))
 
 
-@pytest.fixture
-def suite_task(monkeypatch):
-    """Builds a task from data that is on this machine. A test never downloads it."""
-    monkeypatch.setattr("urllib.request.urlopen", lambda url, **_: pytest.skip(f"{url} is not installed"))
-
-    def build(name):
-        try:
-            return SUITE_TASKS[name]()
-        except FileNotFoundError as error:
-            pytest.skip(str(error))
-
-    return build
-
-
 def source(tmp_path, content=b"pixels", published=b"pixels"):
     (tmp_path / "published.gz").write_bytes(gzip.compress(published))
     url = (tmp_path / "published.gz").as_uri()
@@ -105,10 +91,10 @@ def test_a_few_steps_lower_the_validation_loss(name, suite_task):
     assert job.validate() < first < math.inf
 
 
-def test_passages_hold_out_tokens_that_training_never_sees():
-    train, validation = data.passages(torch.arange(1000), length=8, held=10)
-    assert validation.shape == (10, 9)
-    assert sorted(torch.cat([train, validation]).flatten().tolist()) == list(range(999))
+def test_passages_share_no_token():
+    rows = data.passages(torch.arange(1000), length=8)
+    assert rows.shape == (111, 9)
+    assert sorted(rows.flatten().tolist()) == list(range(999))
 
 
 def test_each_token_passes_through_its_own_expert():

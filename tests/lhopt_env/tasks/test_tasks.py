@@ -5,23 +5,23 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from lhopt_env.tasks.examples import as_examples
+from lhopt_env.tasks.families import FAMILIES
 from lhopt_env.tasks.feeds import make_feed
 from lhopt_env.tasks.job import Job
 from lhopt_env.tasks.named import NAMED_TASKS
-from lhopt_env.tasks.registry import ALL_FAMILIES
 
 
 @pytest.mark.parametrize("name", NAMED_TASKS)
 def test_a_named_task_learns(name):
-    env = gym.make("LHOpt-v0", task=name, lr=0.01, decisions=3)
+    env = gym.make("LHOpt-v2", task=name, lr=0.01, decisions=3)
     env.reset(seed=0)
     assert env.step(env.unwrapped.neutral_action)[1] > 0.05
 
 
-@pytest.mark.parametrize("name", ALL_FAMILIES)
+@pytest.mark.parametrize("name", FAMILIES)
 def test_a_family_varies_and_follows_its_seed(name):
     def draw(seed):
-        task = ALL_FAMILIES[name](np.random.default_rng(seed))
+        task = FAMILIES[name](np.random.default_rng(seed))
         job = Job(task, 0)
         # A model that starts at zero has the same loss on any data, but not the same gradient.
         job.loss(job.next_batch()).backward()

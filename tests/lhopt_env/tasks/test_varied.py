@@ -6,11 +6,12 @@ from torch import nn
 
 from lhopt_env.env.launcher import DRAWN_TENSORS
 from lhopt_env.tasks.examples import Examples
+from lhopt_env.tasks.families import FAMILIES
+from lhopt_env.tasks.families.varied import varied
 from lhopt_env.tasks.job import Job
 from lhopt_env.tasks.models import regression_loss
-from lhopt_env.tasks.registry import ALL_FAMILIES, VARIED
+from lhopt_env.tasks.registry import VARIED
 from lhopt_env.tasks.task import Task
-from lhopt_env.tasks.varied import varied
 
 
 def ones():
@@ -50,5 +51,5 @@ def test_a_unit_changes_what_is_stored_and_not_what_is_computed():
 
 def test_its_models_fit_the_rows_of_the_environment():
     for seed in range(60):
-        model = Job(ALL_FAMILIES[VARIED](np.random.default_rng(seed)), 0).model
+        model = Job(FAMILIES[VARIED](np.random.default_rng(seed)), 0).model
         assert sum(weight.requires_grad for weight in model.parameters()) <= DRAWN_TENSORS

@@ -7,7 +7,7 @@ from scipy.interpolate import BSpline
 from torch import nn
 
 from lhopt_env.tasks.job import Job
-from lhopt_env.tasks.suites import SUITE_TASKS, WILD_DEVELOPMENT, WILD_TEST
+from lhopt_env.tasks.suites import WILD_DEVELOPMENT, WILD_TEST
 from lhopt_env.tasks.suites.wild import fields, geometric, probabilistic, reinforcement, scientific, sequences
 
 # One process then reads the data and pretrains the networks once.
@@ -15,16 +15,8 @@ pytestmark = pytest.mark.xdist_group("wild")
 
 
 @pytest.fixture
-def start(monkeypatch):
-    monkeypatch.setattr("urllib.request.urlopen", lambda url, **_: pytest.skip(f"{url} is not installed"))
-
-    def job(name):
-        try:
-            return Job(SUITE_TASKS[name](), 0)
-        except FileNotFoundError as error:
-            pytest.skip(str(error))
-
-    return job
+def start(suite_task):
+    return lambda name: Job(suite_task(name), 0)
 
 
 @pytest.mark.parametrize("name", [*WILD_DEVELOPMENT, *WILD_TEST])
@@ -75,7 +67,7 @@ def test_the_halves_have_their_sizes():
     assert (len(WILD_DEVELOPMENT), len(WILD_TEST), len({*WILD_DEVELOPMENT, *WILD_TEST})) == (33, 12, 45)
 
 
-def test_the_long_job_never_repeats_a_row_on_its_ladder(start):
+def test_the_long_job_never_repeats_a_row_in_its_budget_sweep(start):
     task = start("wild-long").task
     assert len(task.train) >= 8 * task.steps == 240_000
 

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lhopt_env.tasks import models
-from lhopt_env.tasks.suites.wild.shared import generator, on_rows, recorded
+from lhopt_env.tasks.rows import on_rows
+from lhopt_env.tasks.suites.wild.shared import generator, recorded
 from lhopt_env.tasks.task import Task
 
 SAMPLES, HARMONICS, BANDS = 256, 12, 8

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lhopt_env.tasks import models
+from lhopt_env.tasks.models import mlp, regression_loss
+from lhopt_env.tasks.rows import on_rows
 from lhopt_env.tasks.suites import data
-from lhopt_env.tasks.suites.wild.shared import generator, on_rows
+from lhopt_env.tasks.suites.wild.shared import generator, pixels_of
 from lhopt_env.tasks.task import Task
 
 
@@ -39,7 +40,7 @@ def siren() -> Task:
     times = np.concatenate([grid[1::2], grid[::2]])[:, None]
     cycles, phases = np.geomspace(1, 40, 24), rng.uniform(0, 2 * np.pi, 24)
     signal = (np.sin(np.pi * cycles * times + phases) / np.sqrt(cycles)).sum(1, keepdims=True) / 4
-    return on_rows(Siren, times, signal, held=384, batch_size=384, steps=240, loss=models.regression_loss)
+    return on_rows(Siren, times, signal, held=384, batch_size=384, steps=240, loss=regression_loss)
 
 
 class GridField(nn.Module):
@@ -48,7 +49,7 @@ class GridField(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.grids = nn.ParameterList(torch.empty(1, 2, side, side).uniform_(-1e-4, 1e-4) for side in (8, 18, 40))
-        self.decoder = models.mlp([6, 32, 1])
+        self.decoder = mlp([6, 32, 1])
 
     def forward(self, points: Tensor) -> Tensor:
         features = [F.grid_sample(grid, points[None, None], align_corners=True)[0, :, 0] for grid in self.grids]
@@ -56,15 +57,8 @@ class GridField(nn.Module):
 
 
 def grid_field() -> Task:
-    side = 224
     mosaic = data.fashion("t10k")[0][:25].view(5, 5, 14, 14).transpose(1, 2).reshape(1, 1, 70, 70)
-    pixels = F.interpolate(mosaic.double(), size=side, mode="bilinear").view(-1, 1)
-    # Whole grey levels, as an image file holds, away from the ties that the rounding of a CPU could decide.
-    pixels = (255 * pixels + 0.4321).floor() / 255
-    points = np.stack(np.meshgrid(*[np.linspace(-1, 1, side)] * 2), axis=-1).reshape(-1, 2)
-    order = data.fixed_order(side**2).numpy()
-    loss = models.regression_loss
-    return on_rows(GridField, points[order], pixels[order], held=2048, batch_size=128, steps=300, loss=loss)
+    return on_rows(GridField, *pixels_of(mosaic, 224), held=2048, batch_size=128, steps=300, loss=regression_loss)
 
 
 class Burgers(nn.Module):
@@ -72,7 +66,7 @@ class Burgers(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.solution = models.mlp([2, 20, 20, 20, 1], nn.Tanh)
+        self.solution = mlp([2, 20, 20, 20, 1], nn.Tanh)
         for layer in self.solution.modules():
             if isinstance(layer, nn.Linear):
                 nn.init.xavier_normal_(layer.weight)

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from lhopt_env.tasks.rows import on_rows
 from lhopt_env.tasks.suites import data
-from lhopt_env.tasks.suites.wild.shared import generator, on_rows
+from lhopt_env.tasks.suites.wild.shared import generator, pixels_of
 from lhopt_env.tasks.task import Task
 
 ENTITIES, RELATIONS = 1000, 16
@@ -84,10 +85,7 @@ class Splats(nn.Module):
 
 def splatting() -> Task:
     """The picture is of nine garments, each dyed in a colour of its own."""
-    side, dyes = 168, torch.from_numpy(generator(14).uniform(0.2, 1, (9, 3, 1, 1)))
+    dyes = torch.from_numpy(generator(14).uniform(0.2, 1, (9, 3, 1, 1)))
     garments = data.fashion("t10k")[0][25:34].double() * dyes
     mosaic = garments.view(3, 3, 3, 14, 14).permute(2, 0, 3, 1, 4).reshape(1, 3, 42, 42)
-    colours = (255 * F.interpolate(mosaic, size=side, mode="bilinear").view(3, -1).T + 0.4321).floor() / 255
-    points = np.stack(np.meshgrid(*[np.linspace(-1, 1, side)] * 2), axis=-1).reshape(-1, 2)
-    order = data.fixed_order(side**2).numpy()
-    return on_rows(Splats, points[order], colours[order], held=4096, batch_size=256, steps=200)
+    return on_rows(Splats, *pixels_of(mosaic, 168), held=4096, batch_size=256, steps=200)

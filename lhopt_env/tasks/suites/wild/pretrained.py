@@ -11,8 +11,9 @@ from torch.nn import functional as F
 
 from lhopt_env.tasks import models
 from lhopt_env.tasks.job import Job
+from lhopt_env.tasks.rows import on_rows
 from lhopt_env.tasks.suites import data
-from lhopt_env.tasks.suites.wild.shared import generator, on_rows
+from lhopt_env.tasks.suites.wild.shared import generator
 from lhopt_env.tasks.task import Task
 
 LENGTH, PROMPT, WIDTH = 16, 6, 32
@@ -32,7 +33,7 @@ def _pretrain(task: Task) -> Any:
 
 
 def _on_text(model: Callable[[], nn.Module], text: bytes, batch_size: int, steps: int, length: int = LENGTH) -> Task:
-    rows = torch.cat(data.passages(data.encode(data.squeeze(text[:600_000])), length, held=0))
+    rows = data.characters(text[:600_000], length)
     return on_rows(model, rows, held=256, batch_size=batch_size, steps=steps, loss=models.next_token_loss)
 
 

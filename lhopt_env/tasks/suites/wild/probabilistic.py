@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lhopt_env.tasks.suites.wild.shared import generator, on_rows, recorded, thumbnails
+from lhopt_env.tasks.rows import on_rows
+from lhopt_env.tasks.suites.wild.shared import generator, recorded, thumbnails
 from lhopt_env.tasks.task import Task
 
 LOG_TWO_PI = math.log(2 * math.pi)

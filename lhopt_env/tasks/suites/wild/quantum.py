@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lhopt_env.tasks.suites.wild.shared import generator, on_rows
+from lhopt_env.tasks.rows import on_rows
+from lhopt_env.tasks.suites.wild.shared import generator
 from lhopt_env.tasks.task import Task
 
 SPINS = 10

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from lhopt_env.tasks import models
-from lhopt_env.tasks.suites.wild.shared import generator, on_rows
+from lhopt_env.tasks.rows import on_rows
+from lhopt_env.tasks.suites.wild.shared import generator
 from lhopt_env.tasks.task import Task
 
 HORIZON = 6

@@ -1,16 +1,11 @@
 """What several `wild` tasks use."""
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn import functional as F
 
-from lhopt_env.tasks import models
-from lhopt_env.tasks.examples import Examples, held_out
+from lhopt_env.tasks import rows
 from lhopt_env.tasks.suites import data
-from lhopt_env.tasks.task import Task
 
 
 def generator(seed: int) -> np.random.RandomState:
@@ -23,33 +18,21 @@ def recorded(values: np.ndarray) -> np.ndarray:
     return values.round(3) + 0.0  # Adding zero drops the sign of a zero, which a hash of the bytes would see.
 
 
-def tensor(array: np.ndarray | Tensor) -> Tensor:
-    found = torch.as_tensor(array)
-    return found.float() if found.is_floating_point() else found.long()
-
-
-def on_rows(
-    model: Callable[[], nn.Module],
-    *columns: np.ndarray | Tensor,
-    held: int,
-    batch_size: int,
-    steps: int,
-    loss: Callable[[Any, Any], Tensor] = models.own_loss,
-    held_batch_size: int = 1024,
-) -> Task:
-    """A task that validates on the first `held` rows of `columns`, and trains on the others."""
-    tensors = [tensor(column) for column in columns]
-    train = Examples(tuple(column[held:] for column in tensors), batch_size)
-    return Task(model, loss, train, held_out(*(c[:held] for c in tensors), batch_size=held_batch_size), steps=steps)
-
-
 def digits() -> tuple[np.ndarray, np.ndarray]:
-    """Alpaydin and Kaynak's handwritten digits in a fixed random order: `[examples, 64]` from 0 to 1, and labels."""
-    from sklearn.datasets import load_digits
+    """The handwritten digits and their labels, in a fixed random order."""
+    images, labels = rows.digits()
+    order = data.fixed_order(len(images)).numpy()
+    return images[order], labels[order]
 
-    images, labels = load_digits(return_X_y=True)
-    order = generator(0).permutation(len(images))
-    return images[order] / 16, labels[order]
+
+def pixels_of(picture: Tensor, side: int) -> tuple[np.ndarray, Tensor]:
+    """The places and the colours of `[1, channels, height, width]`, enlarged to `side`, in a fixed random order."""
+    colours = F.interpolate(picture.double(), size=side, mode="bilinear").view(-1, side**2).T
+    # Whole levels, as an image file holds, away from the ties that the rounding of a CPU could decide.
+    colours = (255 * colours + 0.4321).floor() / 255
+    points = np.stack(np.meshgrid(*[np.linspace(-1, 1, side)] * 2), axis=-1).reshape(-1, 2)
+    order = data.fixed_order(side**2).numpy()
+    return points[order], colours[order]
 
 
 def thumbnails() -> tuple[Tensor, Tensor]:

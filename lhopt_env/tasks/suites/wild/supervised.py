@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lhopt_env.tasks import models
+from lhopt_env.tasks.rows import on_rows
 from lhopt_env.tasks.suites import data, networks
-from lhopt_env.tasks.suites.wild.shared import digits, generator, on_rows, recorded
+from lhopt_env.tasks.suites.wild.shared import digits, generator, recorded
 from lhopt_env.tasks.task import Task
 
 classify = partial(on_rows, loss=models.classification_loss)

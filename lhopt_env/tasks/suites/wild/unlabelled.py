@@ -5,8 +5,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lhopt_env.tasks import models
+from lhopt_env.tasks.rows import on_rows
 from lhopt_env.tasks.suites import data
-from lhopt_env.tasks.suites.wild.shared import digits, on_rows
+from lhopt_env.tasks.suites.wild.shared import digits
 from lhopt_env.tasks.task import Task
 
 

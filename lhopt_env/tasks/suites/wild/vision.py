@@ -8,7 +8,8 @@ from scipy.spatial.transform import Rotation
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lhopt_env.tasks.suites.wild.shared import generator, on_rows, recorded, tensor
+from lhopt_env.tasks.rows import on_rows, tensor
+from lhopt_env.tasks.suites.wild.shared import generator, recorded
 from lhopt_env.tasks.task import Task
 
 FOCAL_LENGTH = 500.0

@@ -10,25 +10,27 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lhopt_env.tasks import synthetic
-from lhopt_env.tasks.diverse.common import FrozenLinear, in_batches, integers, normal, table, uniform, variant
-from lhopt_env.tasks.drawing import VALIDATION, Blueprint, log_uniform, noise, pick, pretrain
-from lhopt_env.tasks.examples import Examples, held_out
-from lhopt_env.tasks.models import classification_loss, mlp, own_loss, regression_loss
-from lhopt_env.tasks.synthetic import CLASSES, ROWS
+from lhopt_env.tasks.examples import held_out
+from lhopt_env.tasks.families import synthetic
+from lhopt_env.tasks.families.drawing import VALIDATION, Blueprint, in_batches, pretrained_mlp
+from lhopt_env.tasks.families.samples import (
+    integers,
+    log_uniform,
+    noise,
+    noisy_labels,
+    noisy_values,
+    normal,
+    pick,
+    table,
+    uniform,
+    variant,
+)
+from lhopt_env.tasks.families.synthetic import CLASSES, ROWS
+from lhopt_env.tasks.models import FrozenLinear, classification_loss, mlp, own_loss, regression_loss
 from lhopt_env.tasks.task import Task
 
 _NODES = 6
-
-
-def _values(rng: np.random.Generator, features: int) -> tuple[Tensor, Tensor]:
-    inputs, targets, _ = table(rng, features)
-    return inputs, targets + noise(rng, targets, 0.02, 0.5)
-
-
-def _labels(rng: np.random.Generator, features: int) -> tuple[Tensor, Tensor]:
-    inputs, targets = _values(rng, features)
-    return inputs, targets.argmax(1)
+_NOISE = (0.02, 0.5)
 
 
 class _Branch(nn.Module):
@@ -56,7 +58,7 @@ def _branches(style: str) -> nn.Module:
 def branches(rng: np.random.Generator) -> Task:
     """Residual MLPs whose branches start switched off, by LayerScale, ReZero or a last layer of zeros."""
     model = Blueprint(_branches, (pick(rng, ("layer-scale", "rezero", "zero")),))
-    return in_batches("branches", model, regression_loss, _values(rng, 16), 32)
+    return in_batches(model, regression_loss, noisy_values(rng, 16, *_NOISE), 32)
 
 
 _BASE = (32, 32, 32, CLASSES)
@@ -78,20 +80,15 @@ def _adapted(rank: int) -> nn.Module:
     return nn.Sequential(first, nn.ReLU(), second, nn.ReLU(), last)
 
 
-@cache
-def _base(which: int) -> dict[str, Tensor]:
-    data = Examples(synthetic.table(which, _BASE[0])[:2], 128)
-    return pretrain(Task(Blueprint(mlp, (_BASE,)), regression_loss, data, steps=400), which, 0.02)
-
-
 def adapters(rng: np.random.Generator) -> Task:
     """Low-rank adapters, with one factor at zero, fit a frozen pretrained MLP to a related problem."""
     which, angle, strength = variant(rng), rng.uniform(0.3, 1.2), torch.tensor(log_uniform(rng, 0.5, 8))
     inputs, known, new = synthetic.table(which, _BASE[0])
     targets = math.cos(angle) * known + math.sin(angle) * new + noise(rng, new, 0.03, 0.4)
-    weights = _base(which) | {f"{layer}.strength": strength for layer in (0, 2, 4)}
+    base = pretrained_mlp(Blueprint(mlp, (_BASE,)), which, 400)
+    weights = base | {f"{layer}.strength": strength for layer in (0, 2, 4)}
     model = Blueprint(_adapted, (pick(rng, (2, 6)),), weights=weights)
-    return in_batches("adapters", model, regression_loss, (inputs, targets), 16)
+    return in_batches(model, regression_loss, (inputs, targets), 16)
 
 
 class _TwoTowers(nn.Module):
@@ -108,9 +105,8 @@ class _TwoTowers(nn.Module):
 
 def contrastive(rng: np.random.Generator) -> Task:
     """Two encoders with normalised outputs and a learned temperature match two views of each example."""
-    inputs, targets, _ = table(rng, 16)
-    data = (inputs, targets + noise(rng, targets, 0.15, 0.8))
-    task = in_batches("contrastive", Blueprint(_TwoTowers, ()), own_loss, data, 32)
+    data = noisy_values(rng, 16, 0.15, 0.8)
+    task = in_batches(Blueprint(_TwoTowers), own_loss, data, 32)
     # The cost of a batch grows with its square.
     return replace(task, validation=held_out(*(tensor[:512] for tensor in data), batch_size=128))
 
@@ -133,7 +129,7 @@ def sets(rng: np.random.Generator) -> Task:
     shares = (others[:, int(rng.integers(CLASSES))][members.T] * log_uniform(rng, 1, 8)).softmax(0).T
     values = F.embedding_bag(members, targets, mode="sum", per_sample_weights=shares.contiguous())
     data = (F.embedding(members, inputs), values + noise(rng, values, 0.02, 0.3))
-    return in_batches("sets", Blueprint(_Pooling, (16,)), regression_loss, data, 16)
+    return in_batches(Blueprint(_Pooling, (16,)), regression_loss, data, 16)
 
 
 class _Gate(nn.Module):
@@ -152,9 +148,9 @@ def _gated(activation: type[nn.Module]) -> nn.Module:
 
 def gated(rng: np.random.Generator) -> Task:
     """Classifiers of SwiGLU or bilinear layers, with no norm, whose outputs grow as a power of their inputs."""
-    inputs, labels = _labels(rng, 16)
+    inputs, labels = noisy_labels(rng, 16, *_NOISE)
     model = Blueprint(_gated, (pick(rng, (nn.SiLU, nn.Identity)),))
-    return in_batches("gated", model, classification_loss, (inputs * log_uniform(rng, 0.4, 2.5), labels), 32)
+    return in_batches(model, classification_loss, (inputs * log_uniform(rng, 0.4, 2.5), labels), 32)
 
 
 class _Hypernetwork(nn.Module):
@@ -174,26 +170,26 @@ def hypernetwork(rng: np.random.Generator) -> Task:
     gains = 1 + (context @ normal(rng, 3, 12) * log_uniform(rng, 0.3, 1)).sin()
     y = (gains * (x @ normal(rng, 4, 12) * log_uniform(rng, 0.3, 1)).tanh()) @ normal(rng, 12, 2) / 3
     data = (context, x, y + noise(rng, y, 0.02, 0.3))
-    return in_batches("hypernetwork", Blueprint(_Hypernetwork, ()), own_loss, data, 32)
+    return in_batches(Blueprint(_Hypernetwork), own_loss, data, 32)
 
 
 def _plain(depth: int, activation: type[nn.Module]) -> nn.Module:
-    layers = [nn.Linear(*sizes, bias=False) for sizes in pairwise((16, *[12] * (depth - 1), CLASSES))]
-    for layer in layers:
-        nn.init.kaiming_normal_(layer.weight, nonlinearity="relu" if activation is nn.ReLU else "linear")
-    return nn.Sequential(*[part for layer in layers for part in (layer, activation())][:-1])
+    model = mlp((16, *[12] * (depth - 1), CLASSES), activation, bias=False)
+    for weight in model.parameters():
+        nn.init.kaiming_normal_(weight, nonlinearity="relu" if activation is nn.ReLU else "linear")
+    return model
 
 
 def deep(rng: np.random.Generator) -> Task:
     """Classifiers of eight or ten narrow layers, with no bias, norm or skip."""
     model = Blueprint(_plain, pick(rng, ((8, nn.ReLU), (10, nn.Tanh))))
-    return in_batches("deep", model, classification_loss, _labels(rng, 16), 32)
+    return in_batches(model, classification_loss, noisy_labels(rng, 16, *_NOISE), 32)
 
 
 def wide(rng: np.random.Generator) -> Task:
     """Regression with one wide hidden layer and large batches, whose gradients have little noise."""
     widths, batch_size = pick(rng, (((16, 96, CLASSES), 128), ((16, 64, CLASSES), 256)))
-    return in_batches("wide", Blueprint(mlp, (widths,)), regression_loss, _values(rng, widths[0]), batch_size)
+    return in_batches(Blueprint(mlp, (widths,)), regression_loss, noisy_values(rng, widths[0], *_NOISE), batch_size)
 
 
 @cache
@@ -227,7 +223,7 @@ def graphs(rng: np.random.Generator) -> Task:
     features, adjacency, values = _graphs(variant(rng))
     adjacency = adjacency / adjacency.sum(2, keepdim=True).clamp(min=1) ** rng.uniform(0, 1)
     data = (features, adjacency, values + noise(rng, values, 0.02, 0.4))
-    return in_batches("graphs", Blueprint(_MessagePassing, (16,)), own_loss, data, 8, VALIDATION // 4)
+    return in_batches(Blueprint(_MessagePassing, (16,)), own_loss, data, 8, VALIDATION // 4)
 
 
 class _Variational(nn.Module):
@@ -248,7 +244,7 @@ def variational(rng: np.random.Generator) -> Task:
     """Variational autoencoders, with any weight on the divergence. The loss is a sum over features."""
     data = (table(rng, 32)[0] * log_uniform(rng, 1, 4), normal(rng, ROWS, 6))
     model = Blueprint(_Variational, (6,), weights={"beta": torch.tensor(log_uniform(rng, 0.03, 1))})
-    return in_batches("variational", model, own_loss, data, 32)
+    return in_batches(model, own_loss, data, 32)
 
 
 def denoiser(rng: np.random.Generator) -> Task:
@@ -258,7 +254,7 @@ def denoiser(rng: np.random.Generator) -> Task:
     points = (angles * harmonics + 6 * normal(rng, 4)).sin() * harmonics ** -rng.uniform(0, 1.5) @ normal(rng, 4, 6)
     phases = levels ** log_uniform(rng, 0.7, 2) * math.pi / 2
     inputs = torch.cat([phases.cos() * points + phases.sin() * added, (levels * 2**harmonics).cos()], 1)
-    return in_batches("denoiser", Blueprint(mlp, ((10, 32, 32, 6), nn.SiLU)), regression_loss, (inputs, added), 64)
+    return in_batches(Blueprint(mlp, ((10, 32, 32, 6), nn.SiLU)), regression_loss, (inputs, added), 64)
 
 
 KINDS = (branches, adapters, contrastive, sets, gated, hypernetwork, deep, wide, graphs, variational, denoiser)

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lhopt_env.tasks.diverse.common import FrozenLinear, in_batches, in_one_batch, integers, normal, uniform, zipf
-from lhopt_env.tasks.drawing import Blueprint, log_uniform, noise, pick
-from lhopt_env.tasks.models import mlp, own_loss
-from lhopt_env.tasks.synthetic import ROWS
+from lhopt_env.tasks.families.drawing import Blueprint, in_batches, in_one_batch
+from lhopt_env.tasks.families.samples import integers, log_uniform, noise, normal, pick, uniform, zipf
+from lhopt_env.tasks.families.synthetic import ROWS
+from lhopt_env.tasks.models import FrozenLinear, mlp, own_loss
 from lhopt_env.tasks.task import Task
 
 _RESOLUTIONS = (4, 11, 30)
 _SIDE = 20
-# Few enough rows for Shampoo to be cheap, and enough for the recipes' `largest_vocabulary` to leave a table to Adam.
+# Few enough rows for Shampoo to be cheap, and so many that a table is left to Adam.
 _TABLE_ROWS = (56, 400)
 
 
@@ -61,7 +61,7 @@ def grids(rng: np.random.Generator) -> Task:
     points, corners, shares = _cells()
     colours = F.grid_sample(_picture(rng, 3, 48)[None], 2 * points[None, None] - 1, align_corners=True)[0, :, 0].T
     data = (corners, shares, colours.contiguous() + noise(rng, colours, 0.003, 0.05))
-    return in_batches("grids", Blueprint(_Grids, (2,)), own_loss, data, pick(rng, (32, 128)))
+    return in_batches(Blueprint(_Grids, (2,)), own_loss, data, pick(rng, (32, 128)))
 
 
 @cache
@@ -87,8 +87,8 @@ def tomography(rng: np.random.Generator) -> Task:
     """An image is recovered from batches of its sums along rays, under a total-variation prior."""
     unit, rays = log_uniform(rng, 0.1, 10), _rays()
     readings = _picture(rng, 1, _SIDE).flatten()[rays].sum(1) + rng.uniform(0, 2)
-    model = Blueprint(_Scan, (), weights={"smoothness": torch.tensor(unit * log_uniform(rng, 0.003, 0.3))})
-    return in_batches("tomography", model, own_loss, (rays, unit * (readings + noise(rng, readings, 0.03, 0.6))), 64)
+    model = Blueprint(_Scan, weights={"smoothness": torch.tensor(unit * log_uniform(rng, 0.003, 0.3))})
+    return in_batches(model, own_loss, (rays, unit * (readings + noise(rng, readings, 0.03, 0.6))), 64)
 
 
 class _Blurred(nn.Module):
@@ -109,7 +109,7 @@ def deblurring(rng: np.random.Generator) -> Task:
     exposures = (blur @ _picture(rng, 1, _SIDE) @ blur.T).expand(2, -1, -1)
     weights = {"blur": blur, "smoothness": torch.tensor(unit * log_uniform(rng, 1e-5, 3e-3))}
     data = (unit * (exposures + noise(rng, exposures, 0.001, 0.03)),)
-    return in_one_batch("deblurring", Blueprint(_Blurred, (), weights=weights), own_loss, data, 1)
+    return in_one_batch(Blueprint(_Blurred, weights=weights), own_loss, data, 1)
 
 
 class _Mixture(nn.Module):
@@ -133,7 +133,7 @@ def mixture(rng: np.random.Generator) -> Task:
     scales = 0.3 + uniform(rng, components, dimensions) * log_uniform(rng, 0.1, 1.5)
     clusters = zipf(rng, components, rng.uniform(0, 2), ROWS)
     points = centres[clusters] + scales[clusters] * normal(rng, ROWS, dimensions)
-    return in_batches("mixture", Blueprint(_Mixture, (components, dimensions)), own_loss, (points,), 32)
+    return in_batches(Blueprint(_Mixture, (components, dimensions)), own_loss, (points,), 32)
 
 
 class _Layout(nn.Module):
@@ -155,7 +155,7 @@ def layout(rng: np.random.Generator) -> Task:
     distances = (places[first] - places[second]).norm(dim=1) * noise(rng, first, 0.01, 0.1).exp()
     importance = (distances + 0.1) ** -rng.uniform(0, 2)
     data = (torch.stack([first, second], 1), distances * log_uniform(rng, 0.3, 10), importance)
-    return in_batches("layout", Blueprint(_Layout, (points,)), own_loss, data, batch_size)
+    return in_batches(Blueprint(_Layout, (points,)), own_loss, data, batch_size)
 
 
 _CONSTANTS = ("amplitude", "decay", "height", "centre", "width", "baseline")
@@ -183,7 +183,7 @@ def curve(rng: np.random.Generator) -> Task:
     x = span * uniform(rng, ROWS)
     y = _spectrum(x, dict(zip(_CONSTANTS, truth, strict=True))) + height * noise(rng, x, 0.003, 0.1)
     guess = {f"constants.{name}": size for name, size in zip(_CONSTANTS, sizes, strict=True)}
-    return in_batches("curve", Blueprint(_Curve, (), weights=guess), own_loss, (x, y), 32)
+    return in_batches(Blueprint(_Curve, weights=guess), own_loss, (x, y), 32)
 
 
 class _Polyadic(nn.Module):
@@ -203,7 +203,7 @@ def polyadic(rng: np.random.Generator) -> Task:
     first, second, third = ((normal(rng, n, rank) + collinearity)[ids] for n, ids in zip(sides, places, strict=True))
     values = (first * second * third) @ torch.arange(1, rank + 1) ** -rng.uniform(0.3, 1.5)
     values = (values / values.std() + noise(rng, values, 0.02, 0.4)) * log_uniform(rng, 0.3, 5)
-    return in_batches("polyadic", Blueprint(_Polyadic, (sides, rank)), own_loss, (torch.stack(places, 1), values), 64)
+    return in_batches(Blueprint(_Polyadic, (sides, rank)), own_loss, (torch.stack(places, 1), values), 64)
 
 
 class _AutoDecoder(nn.Module):
@@ -224,7 +224,7 @@ def latents(rng: np.random.Generator) -> Task:
     causes = torch.cat([normal(rng, count, 3)[items], points], 1)
     values = (causes @ normal(rng, 5, 16) * log_uniform(rng, 0.2, 0.6)).tanh() @ normal(rng, 16, 4) / 3
     data = (items, points, values + noise(rng, values, 0.02, 0.2))
-    return in_batches("latents", Blueprint(_AutoDecoder, (count,)), own_loss, data, 32)
+    return in_batches(Blueprint(_AutoDecoder, (count,)), own_loss, data, 32)
 
 
 class _ItemResponse(nn.Module):
@@ -244,7 +244,7 @@ def ratings(rng: np.random.Generator) -> Task:
     lead = (normal(rng, 400)[players] - normal(rng, 60)[items] + rng.normal(0, 0.5)) * log_uniform(rng, 1, 4)
     solved = uniform(rng, ROWS) < (lead * (0.4 * normal(rng, 60)).exp()[items]).sigmoid()
     data = (players, items, solved.float())
-    return in_batches("ratings", Blueprint(_ItemResponse, (400, 60)), own_loss, data, pick(rng, (32, 128)), 2048)
+    return in_batches(Blueprint(_ItemResponse, (400, 60)), own_loss, data, pick(rng, (32, 128)), 2048)
 
 
 class _SkipGram(nn.Module):
@@ -269,7 +269,7 @@ def skip_gram(rng: np.random.Generator) -> Task:
     words = zipf(rng, count, exponent, ROWS)
     true = neighbours[words, integers(rng, 512, ROWS)]
     contexts = torch.cat([true[:, None], zipf(rng, count, 0.75 * exponent, ROWS, 4)], 1)
-    return in_batches("skip-gram", Blueprint(_SkipGram, (count, 8)), own_loss, (words, contexts), 32)
+    return in_batches(Blueprint(_SkipGram, (count, 8)), own_loss, (words, contexts), 32)
 
 
 class _Prompted(nn.Module):
@@ -295,7 +295,7 @@ def prompt(rng: np.random.Generator) -> Task:
     ids, x = integers(rng, 6, ROWS), normal(rng, ROWS, 8)
     y = teacher.predict(ids, x)
     model = Blueprint(_Prompted, (6,), weights=dict(teacher.named_buffers()))
-    return in_batches("prompt", model, own_loss, (ids, x, y + noise(rng, y, 0.02, 0.3)), 16)
+    return in_batches(model, own_loss, (ids, x, y + noise(rng, y, 0.02, 0.3)), 16)
 
 
 KINDS = (grids, tomography, deblurring, mixture, layout, curve, polyadic, latents, ratings, skip_gram, prompt)

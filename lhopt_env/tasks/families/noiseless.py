@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lhopt_env.tasks.diverse.common import in_batches, in_one_batch, normal, uniform
-from lhopt_env.tasks.drawing import VALIDATION, Blueprint, log_uniform, noise, pick
+from lhopt_env.tasks.families.drawing import VALIDATION, Blueprint, in_batches, in_one_batch
+from lhopt_env.tasks.families.samples import log_uniform, noise, normal, pick, uniform
+from lhopt_env.tasks.families.synthetic import CLASSES, ROWS
 from lhopt_env.tasks.models import classification_loss, mlp, regression_loss
-from lhopt_env.tasks.synthetic import CLASSES, ROWS
 from lhopt_env.tasks.task import Task
 
 _SURROGATES: tuple[Any, ...] = (
@@ -58,7 +58,7 @@ def surrogate(rng: np.random.Generator) -> Task:
     points = _some_points(rng, widths[0])
     values = _smooth(rng, points, widths[-1])
     data = (_as_inputs(rng, points), values + noise(rng, values, 0.002, 0.1))
-    return in_batches("surrogate", Blueprint(mlp, (widths, activation)), regression_loss, data, batch_size)
+    return in_batches(Blueprint(mlp, (widths, activation)), regression_loss, data, batch_size)
 
 
 def separable(rng: np.random.Generator) -> Task:
@@ -66,7 +66,7 @@ def separable(rng: np.random.Generator) -> Task:
     widths, activation, batch_size = pick(rng, _CLASSIFIERS)
     points = _some_points(rng, widths[0])
     data = (_as_inputs(rng, points), _smooth(rng, points, widths[-1]).argmax(1))
-    return in_batches("separable", Blueprint(mlp, (widths, activation)), classification_loss, data, batch_size)
+    return in_batches(Blueprint(mlp, (widths, activation)), classification_loss, data, batch_size)
 
 
 def interpolation(rng: np.random.Generator) -> Task:
@@ -77,7 +77,7 @@ def interpolation(rng: np.random.Generator) -> Task:
     # The batch reaches a little further than the points that validate, so that none of those is extrapolated.
     points[size:] *= 0.85
     data = (points, _smooth(rng, points, 1))
-    return in_one_batch("interpolation", Blueprint(mlp, (widths, activation)), regression_loss, data, size)
+    return in_one_batch(Blueprint(mlp, (widths, activation)), regression_loss, data, size)
 
 
 KINDS = (surrogate, separable, interpolation)

@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lhopt_env.tasks.rows import tensor
+
 ROWS = 32768
 VARIANTS = 4
 CLASSES = 8
@@ -24,10 +26,6 @@ _SOURCES = (
     ("tarfile", "zipfile", "_pyio", "shutil", "mailbox", "pickle"),
     ("http.client", "http.cookiejar", "urllib.request", "imaplib", "smtplib", "ftplib", "subprocess"),
 )
-
-
-def _tensor(array: np.ndarray) -> Tensor:
-    return torch.from_numpy(np.ascontiguousarray(array, dtype=np.float32 if array.dtype.kind == "f" else np.int64))
 
 
 def _teacher(inputs: np.ndarray, outputs: int, rng: np.random.Generator) -> np.ndarray:
@@ -49,7 +47,7 @@ def table(variant: int, features: int, rows: int = ROWS) -> tuple[Tensor, Tensor
     inputs = inputs / inputs.std() + 0.03 * rng.normal(size=inputs.shape)
     inputs = np.maximum(inputs + 0.5, 0) / 2 if variant % 2 else inputs
     targets = _teacher(causes, 2 * CLASSES, rng)
-    return _tensor(inputs), _tensor(targets[:, :CLASSES]), _tensor(targets[:, CLASSES:])
+    return tensor(inputs), tensor(targets[:, :CLASSES]), tensor(targets[:, CLASSES:])
 
 
 @cache
@@ -70,7 +68,7 @@ def patches(variant: int) -> tuple[Tensor, Tensor]:
     images = windows[which, top, left] * rng.uniform(0.6, 1.2, size=(ROWS, 3, 1, 1))
     images += 0.03 * rng.normal(size=images.shape)
     labels = 4 * which + 2 * (2 * top // windows.shape[1]) + 2 * left // windows.shape[2]
-    return _tensor(4 * (images - 0.4) if variant % 2 else images), _tensor(labels)
+    return tensor(4 * (images - 0.4) if variant % 2 else images), tensor(labels)
 
 
 @cache
@@ -103,13 +101,13 @@ def glyphs(variant: int) -> tuple[Tensor, Tensor]:
     strokes = rng.uniform(1, SIDE - 2, size=(24, 2, 2))[rng.integers(24, size=(CLASSES, styles, 3))]
     labels = rng.integers(CLASSES, size=ROWS)
     ends = strokes[labels, np.minimum(rng.geometric(0.4, ROWS), styles) - 1] + rng.normal(0, 0.5, (ROWS, 1, 1, 2))
-    ends = _tensor(ends + rng.normal(0, (0.3, 0.5, 0.7, 0.9)[variant], ends.shape))
+    ends = tensor(ends + rng.normal(0, (0.3, 0.5, 0.7, 0.9)[variant], ends.shape))
     pixels = torch.cartesian_prod(torch.arange(SIDE), torch.arange(SIDE))
     offsets, along = pixels - ends[:, :, :1], ends[:, :, 1:] - ends[:, :, :1]
     reach = ((offsets * along).sum(3, keepdim=True) / along.square().sum(3, keepdim=True)).clamp(0, 1)
     distances = (offsets - reach * along).square().sum(3).amin(1)
-    images = (-distances / _tensor(rng.uniform(0.4, 1.2, (ROWS, 1)))).exp() * _tensor(rng.uniform(0.5, 1, (ROWS, 1)))
-    return (images + _tensor(rng.normal(0, 0.03, images.shape))).view(ROWS, 1, SIDE, SIDE), _tensor(labels)
+    images = (-distances / tensor(rng.uniform(0.4, 1.2, (ROWS, 1)))).exp() * tensor(rng.uniform(0.5, 1, (ROWS, 1)))
+    return (images + tensor(rng.normal(0, 0.03, images.shape))).view(ROWS, 1, SIDE, SIDE), tensor(labels)
 
 
 @cache

@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lhopt_env.tasks.drawing import Draw, log_uniform
 from lhopt_env.tasks.examples import Examples
+from lhopt_env.tasks.families.drawing import Draw
+from lhopt_env.tasks.families.samples import log_uniform
 from lhopt_env.tasks.task import Task
 
 # Ranges of the length, with their shares. A long run teaches no more than a short one, and costs far more.
@@ -92,15 +93,13 @@ class _Reparameterised:
 
 
 def varied(families: Mapping[str, Draw]) -> Draw:
-    short, long = (
-        {family: shares.get(name.removeprefix("family-"), 1) for name, family in families.items()}
-        for shares in (SHARES, LONG_SHARES)
-    )
+    short, long = ({name: shares.get(name, 1) for name in families} for shares in (SHARES, LONG_SHARES))
 
     def draw(rng: np.random.Generator) -> Task:
         """Any family's job, for 20 to 30,000 steps, with tensors that start at odd sizes or are stored in odd units."""
         steps = round(_within(rng, *_choose(rng, LENGTHS)))
-        task = _choose(rng, long if steps > LONGEST_COSTLY else short)(rng)
+        name = _choose(rng, long if steps > LONGEST_COSTLY else short)
+        task = families[name](rng)
         train = task.train
         assert isinstance(train, Examples)
         if rng.random() < 0.15:
@@ -108,6 +107,6 @@ def varied(families: Mapping[str, Draw]) -> Draw:
             train = replace(train, tensors=tuple(tensor[:examples] for tensor in train.tensors))
         lr = log_uniform(rng, 1e-5, 0.2) if rng.random() < 0.12 else None
         model = _Reparameterised(task.model, int(rng.integers(2**31)))
-        return replace(task, model=model, train=train, steps=steps, lr=lr)
+        return replace(task, model=model, train=train, steps=steps, lr=lr, name=name)
 
     return draw

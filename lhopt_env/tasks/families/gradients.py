@@ -9,11 +9,22 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lhopt_env.tasks import synthetic
-from lhopt_env.tasks.diverse.common import in_batches, in_one_batch, integers, normal, table, uniform, variant
-from lhopt_env.tasks.drawing import VALIDATION, Blueprint, log_uniform, noise, pick
-from lhopt_env.tasks.models import classification_loss, mlp, own_loss, regression_loss
-from lhopt_env.tasks.synthetic import CLASSES, ROWS
+from lhopt_env.tasks.families import synthetic
+from lhopt_env.tasks.families.drawing import VALIDATION, Blueprint, in_batches, in_one_batch
+from lhopt_env.tasks.families.samples import (
+    integers,
+    log_uniform,
+    noise,
+    noisy_labels,
+    noisy_values,
+    normal,
+    pick,
+    table,
+    uniform,
+    variant,
+)
+from lhopt_env.tasks.families.synthetic import CLASSES, ROWS
+from lhopt_env.tasks.models import absolute_loss, classification_loss, mlp, own_loss, regression_loss
 from lhopt_env.tasks.task import Task
 
 _HORIZON = 6
@@ -37,7 +48,7 @@ def heteroscedastic(rng: np.random.Generator) -> Task:
     # A typical scale below 0.25 would make the loss negative.
     scales = log_uniform(rng, 0.3, 0.6) * (others[:, :4] * rng.uniform(0.3, 1.2)).exp()
     data = (inputs, means[:, :4] * log_uniform(rng, 1, 10) + scales * normal(rng, ROWS, 4))
-    return in_batches("heteroscedastic", Blueprint(mlp, ((16, 32, 24, 8),)), _gaussian_loss, data, 32)
+    return in_batches(Blueprint(mlp, ((16, 32, 24, 8),)), _gaussian_loss, data, 32)
 
 
 def _deviance(model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
@@ -52,7 +63,7 @@ def counts(rng: np.random.Generator) -> Task:
     rates = (targets[:, :4] * rng.uniform(0.7, 1.6) + rng.uniform(-1.5, 3)).exp()
     seen = torch.from_numpy(rng.poisson(rates.numpy())).float()
     model = Blueprint(mlp, (pick(rng, ((16, 32, 4), (16, 24, 16, 4))),))
-    return in_batches("counts", model, _deviance, (inputs, seen, seen - torch.xlogy(seen, seen)), 32)
+    return in_batches(model, _deviance, (inputs, seen, seen - torch.xlogy(seen, seen)), 32)
 
 
 def outliers(rng: np.random.Generator) -> Task:
@@ -62,7 +73,7 @@ def outliers(rng: np.random.Generator) -> Task:
     # One outlier would be most of the validation loss.
     sizes[:VALIDATION] = 0
     data = (inputs, targets + sizes * noise(rng, targets, 0.1, 0.8))
-    return in_batches("outliers", Blueprint(mlp, ((16, 32, CLASSES),)), regression_loss, data, 16)
+    return in_batches(Blueprint(mlp, ((16, 32, CLASSES),)), regression_loss, data, 16)
 
 
 def _binary_loss(model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
@@ -76,7 +87,7 @@ def rare_positives(rng: np.random.Generator) -> Task:
     scores = scores + noise(rng, scores, 0.05, 0.4)
     labels = (scores > scores.quantile(1 - log_uniform(rng, 0.005, 0.05))).float()
     model = Blueprint(mlp, ((16, 24, 12, 1),))
-    return in_batches("rare-positives", model, _binary_loss, (inputs, labels), 32, 4 * VALIDATION)
+    return in_batches(model, _binary_loss, (inputs, labels), 32, 4 * VALIDATION)
 
 
 def distant(rng: np.random.Generator) -> Task:
@@ -86,7 +97,7 @@ def distant(rng: np.random.Generator) -> Task:
     spread = offset * log_uniform(rng, 0.02, 0.4)
     targets = offset * (0.5 + uniform(rng, CLASSES)) + spread * (targets + noise(rng, targets, 0.03, 0.4))
     shapes = (((16, CLASSES), nn.ReLU), ((16, 24, CLASSES), nn.ReLU), ((16, 24, CLASSES), nn.Tanh))
-    return in_batches("distant", Blueprint(mlp, pick(rng, shapes)), regression_loss, (inputs, targets), 32)
+    return in_batches(Blueprint(mlp, pick(rng, shapes)), regression_loss, (inputs, targets), 32)
 
 
 def _weighted_loss(model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
@@ -95,13 +106,12 @@ def _weighted_loss(model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
 
 def multitask(rng: np.random.Generator) -> Task:
     """Each batch is from one of four tasks, which share a trunk and whose losses differ by 3 to 100 times."""
-    inputs, targets, _ = table(rng, 16)
     # A row holds a whole batch, so that shuffling does not mix the tasks.
-    inputs, targets = (x.unflatten(0, (-1, 16)) for x in (inputs, targets + noise(rng, targets, 0.03, 0.4)))
+    inputs, targets = (x.unflatten(0, (-1, 16)) for x in noisy_values(rng, 16, 0.03, 0.4))
     scales = log_uniform(rng, 3, 100) ** torch.linspace(-0.5, 0.5, 4)
     weights = torch.diag(scales).repeat_interleave(CLASSES // 4, 1)[torch.arange(len(inputs)) % 4, None]
     model = Blueprint(mlp, ((16, 32, 24, CLASSES),))
-    return in_batches("multitask", model, _weighted_loss, (inputs, targets, weights), 1, VALIDATION // 16)
+    return in_batches(model, _weighted_loss, (inputs, targets, weights), 1, VALIDATION // 16)
 
 
 class _Controller(nn.Module):
@@ -130,7 +140,7 @@ def control(rng: np.random.Generator) -> Task:
     }
     starts = normal(rng, ROWS, 4) * log_uniform(rng, 0.5, 2)
     data = (starts, noise(rng, torch.empty(ROWS, _HORIZON, 4), 0.01, 0.2))
-    return in_batches("control", Blueprint(_Controller, (), weights=weights), own_loss, data, 16, VALIDATION // 2)
+    return in_batches(Blueprint(_Controller, weights=weights), own_loss, data, 16, VALIDATION // 2)
 
 
 def _reinforce(model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
@@ -149,7 +159,7 @@ def bandit(rng: np.random.Generator) -> Task:
     rewards = values + noise(rng, values, 0.1, 1) - rng.uniform(-0.5, 1.5)
     gumbels = -(-uniform(rng, ROWS, CLASSES).clamp(min=1e-9).log()).log()
     data = (contexts, gumbels, rewards, values.amax(1, keepdim=True) - values)
-    return in_batches("bandit", Blueprint(mlp, ((16, 32, CLASSES), nn.Tanh)), _reinforce, data, pick(rng, (16, 64)))
+    return in_batches(Blueprint(mlp, ((16, 32, CLASSES), nn.Tanh)), _reinforce, data, pick(rng, (16, 64)))
 
 
 class _GaussianPolicy(nn.Module):
@@ -178,14 +188,13 @@ def exploration(rng: np.random.Generator) -> Task:
     # A part of the cost that no action changes. As the exploration dies out, it turns the gradient into noise.
     luck = uniform(rng, ROWS).square() * log_uniform(rng, 0.1, 1)
     data = (contexts, wanted * log_uniform(rng, 0.3, 1.5), normal(rng, ROWS, widths[-1]), luck)
-    return in_batches("exploration", Blueprint(_GaussianPolicy, (widths,)), own_loss, data, 64)
+    return in_batches(Blueprint(_GaussianPolicy, (widths,)), own_loss, data, 64)
 
 
 def online(rng: np.random.Generator) -> Task:
     """Classifiers that learn from one, two or four examples at a time."""
-    inputs, targets, _ = table(rng, 16)
-    data = (inputs, (targets + noise(rng, targets, 0.03, 0.4)).argmax(1))
-    return in_batches("online", Blueprint(mlp, ((16, 24, CLASSES),)), classification_loss, data, pick(rng, (1, 2, 4)))
+    data = noisy_labels(rng, 16, 0.03, 0.4)
+    return in_batches(Blueprint(mlp, ((16, 24, CLASSES),)), classification_loss, data, pick(rng, (1, 2, 4)))
 
 
 def stream(rng: np.random.Generator) -> Task:
@@ -197,16 +206,12 @@ def stream(rng: np.random.Generator) -> Task:
         loss, targets = classification_loss, targets.argmax(1)
     else:
         loss, targets = regression_loss, targets[:, :outputs].contiguous()
-    return in_batches("stream", Blueprint(mlp, tuple(layers)), loss, (inputs, targets), batch_size)
-
-
-def _absolute_loss(model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
-    return (model(batch[0]) - batch[1]).abs().mean()
+    return in_batches(Blueprint(mlp, tuple(layers)), loss, (inputs, targets), batch_size)
 
 
 _SCARCE_REGRESSORS: tuple[Any, ...] = (
     *(((16, 48, 2), regression_loss), ((6, 96, 1), regression_loss), ((10, 32, 32, 1), regression_loss)),
-    ((12, 40, 40, 1), _absolute_loss),
+    ((12, 40, 40, 1), absolute_loss),
 )
 
 
@@ -226,7 +231,7 @@ def scarce(rng: np.random.Generator) -> Task:
         # On noisy held-out targets, overfitting would seem to cost little.
         errors[:VALIDATION] = 0
         data = (inputs, (targets + errors) * log_uniform(rng, 0.5, 3))
-        return in_batches("scarce", Blueprint(mlp, (widths,)), loss, data, batch_size)
+        return in_batches(Blueprint(mlp, (widths,)), loss, data, batch_size)
     widths = pick(rng, ((32, 48, CLASSES), (32, 32, 32, CLASSES)))
     if rng.random() < 0.5:
         # People's models often have a hundred weights for each example.
@@ -237,7 +242,7 @@ def scarce(rng: np.random.Generator) -> Task:
     inputs = pick(rng, (torch.sigmoid, torch.tanh, torch.relu))(inputs @ normal(rng, 8, 32) / 4)
     inputs = inputs + noise(rng, inputs, 0.01, 0.2)
     model = Blueprint(mlp, (widths,))
-    return in_batches("scarce", model, classification_loss, (inputs, clusters % CLASSES), batch_size)
+    return in_batches(model, classification_loss, (inputs, clusters % CLASSES), batch_size)
 
 
 def exact(rng: np.random.Generator) -> Task:
@@ -246,7 +251,7 @@ def exact(rng: np.random.Generator) -> Task:
     inputs = normal(rng, 64 + 256, 16) * spectrum @ torch.linalg.qr(normal(rng, 16, 16)).Q
     targets = inputs @ normal(rng, 16, 6) * log_uniform(rng, 0.1, 3) + normal(rng, 6)
     model = Blueprint(mlp, (pick(rng, ((16, 6), (16, 12, 6))), nn.Identity))
-    return in_one_batch("exact", model, regression_loss, (inputs, targets), 64)
+    return in_one_batch(model, regression_loss, (inputs, targets), 64)
 
 
 KINDS = (
