@@ -21,8 +21,9 @@ lint: .venv/installed-dev
 	cd $(TREE) && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p lhopt_env
 	cd $(TREE) && $(abspath $(BIN))/lint-imports --config ../../pyproject.toml --no-cache
 
+# Each of the two processes has one core, on which more threads would only wait for each other.
 pytest: .venv/installed-dev
-	$(BIN)/pytest -q -n 2 --dist loadgroup -m 'not slow'
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadgroup -m 'not slow'
 
 test-slow: .venv/installed-dev
 	$(BIN)/pytest -q -m slow

@@ -7,10 +7,13 @@ from pathlib import Path
 import pytest
 from stable_baselines3 import PPO
 
+from lhopt_env.tasks.families import FAMILIES
+
 ROOT = Path(__file__).parents[1]
 PAGES = [
     "README.md",
     *(f"docs/{name}.md" for name in ("environment", "tasks", "optimizer", "heuristics", "runs", "agents", "mini")),
+    "docs/diagnosis.md",
 ]
 EXAMPLES = {
     f"{page}:{number}": code
@@ -34,6 +37,11 @@ def test_an_example_runs(name, tmp_path, monkeypatch):
 def test_stock_ppo_learns_as_the_readme_says():
     exec(RESEARCHERS, variables := {})
     assert variables["score"] > 0.7
+
+
+def test_the_manual_names_every_family():
+    named = re.findall(r"`(?:family-)?([\w-]+)`", (ROOT / "docs/tasks.md").read_text())
+    assert {f"family-{name}" for name in named} >= FAMILIES.keys()
 
 
 def test_links_lead_somewhere():

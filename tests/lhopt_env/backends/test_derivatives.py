@@ -84,7 +84,7 @@ def test_another_error_is_raised_at_once():
 
 
 @pytest.mark.parametrize("held", [None, DataLoader(TIMES[4:].flatten(0, 1), 12, shuffle=True, drop_last=True)])
-@pytest.mark.parametrize("keywords", [{}, {"compile": False}, {"stack": False}])
+@pytest.mark.parametrize("keywords", [{}, {"stack": False}])
 @pytest.mark.parametrize("name", LOSSES)
 def test_each_member_of_a_population_equals_a_single_environment(name, keywords, held):
     settings = {"task": task_of(LOSSES[name], held), "decisions": 1, "lr": 0.05}

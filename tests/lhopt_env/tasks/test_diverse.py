@@ -9,6 +9,8 @@ from lhopt_env.tasks.families import FAMILIES, gradients, networks, noiseless, p
 from lhopt_env.tasks.families.drawing import pretrain
 from lhopt_env.tasks.job import Job
 
+# One process then makes the families' data and pretrains their networks once.
+pytestmark = pytest.mark.xdist_group("families")
 KINDS = {kind for file in (parameters, networks, gradients, noiseless) for kind in file.KINDS}
 DIVERSE_FAMILIES = {name: family for name, family in FAMILIES.items() if family in KINDS}
 # Their weights start far from where they must end.
@@ -20,16 +22,11 @@ def draw(name, seed):
 
 
 @pytest.mark.parametrize("name", DIVERSE_FAMILIES)
-def test_the_seed_alone_decides_the_data(name):
-    first, again, other = (draw(name, seed).train.tensors for seed in (0, 0, 1))
-    assert all(map(torch.equal, first, again))
-    assert not all(map(torch.equal, first, other))
-
-
-@pytest.mark.parametrize("name", DIVERSE_FAMILIES)
-def test_draws_share_a_few_graphs(name):
+def test_the_seed_alone_decides_the_data_and_draws_share_a_few_graphs(name):
     """A worker traces each graph once, so a family picks among a few models and draws no width freely."""
     tasks = [draw(name, seed) for seed in range(16)]
+    assert all(map(torch.equal, tasks[0].train.tensors, draw(name, 0).train.tensors))
+    assert not all(map(torch.equal, tasks[0].train.tensors, tasks[1].train.tensors))
     graphs = {(describe(task.model()), task.loss, task.train.batch_size) for task in tasks}
     assert len(graphs) <= (7 if name == "family-scarce" else 5)
 

@@ -12,6 +12,9 @@ from lhopt_env.tasks.job import Job
 from lhopt_env.tasks.suites import DEVELOPMENT, SUITE_TASKS, TEST, data, networks
 from lhopt_env.tasks.suites.sources import Source
 
+# The same process reads these data sets for the wild suite.
+pytestmark = pytest.mark.xdist_group("wild")
+
 
 @pytest.fixture(autouse=True)
 def private_folders(tmp_path, monkeypatch):

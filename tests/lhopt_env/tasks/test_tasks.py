@@ -18,6 +18,7 @@ def test_a_named_task_learns(name):
     assert env.step(env.unwrapped.neutral_action)[1] > 0.05
 
 
+@pytest.mark.xdist_group("families")
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_family_varies_and_follows_its_seed(name):
     def draw(seed):

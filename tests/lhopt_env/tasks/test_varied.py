@@ -1,6 +1,7 @@
 """The family that draws any other's job at any length and in any parameterisation."""
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
@@ -49,6 +50,7 @@ def test_a_unit_changes_what_is_stored_and_not_what_is_computed():
         torch.testing.assert_close(model(torch.ones(3)), torch.full((2,), 4.0))
 
 
+@pytest.mark.xdist_group("families")
 def test_its_models_fit_the_rows_of_the_environment():
     for seed in range(60):
         model = Job(FAMILIES[VARIED](np.random.default_rng(seed)), 0).model
