@@ -6,7 +6,7 @@ from typing import Any
 
 from lhopt_env.env.versions import V0
 from lhopt_env.policy.actor import TENSOR
-from lhopt_env.policy.migration import upgraded
+from lhopt_env.policy.migration import in_todays_terms, with_card_values
 
 # They set up the critic, the teacher and the ranking within a cohort.
 _GONE = ("focus", "yardsticks", "tail_weight", "imitate", "teacher", "entropy", "gae_lambda")
@@ -33,7 +33,9 @@ def _actor(network: dict[str, Any], layers: int) -> dict[str, Any]:
 
 def from_format_2(state: dict[str, Any]) -> dict[str, Any]:
     """The policy goes on as it is. PPO has no critic any more, and its optimiser starts afresh."""
-    recipe = {key: value for key, value in upgraded(state["recipe"]).items() if key not in (*_GONE, "ppo_epochs")}
+    recipe = {
+        key: value for key, value in with_card_values(state["recipe"]).items() if key not in (*_GONE, "ppo_epochs")
+    }
     recipe |= {"task": recipe["task"] or list(V0["task"]), "tensors": None, "open_share": 0}
     weights = _actor(state["network"], len(recipe["layers"]))
     tally = {key: value for key, value in state["tally"].items() if key != "trailing"}
@@ -42,7 +44,7 @@ def from_format_2(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def from_format_3(state: dict[str, Any]) -> dict[str, Any]:
-    recipe = dict(state["recipe"])
+    recipe = in_todays_terms(state["recipe"])
     for key, fixed in _FIXED.items():
         if (stored := recipe.pop(key, fixed)) != fixed:
             warnings.warn(f"The run had {key}={stored}, which is no setting any more. It is now {fixed}.", stacklevel=1)

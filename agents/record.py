@@ -21,7 +21,7 @@ from lhopt_env.env.versions import settings_of
 from lhopt_env.files import check_writable
 from lhopt_env.policy.agent import Agent
 from lhopt_env.policy.loading import load_agent
-from lhopt_env.policy.own import FIXED, dump, names_of
+from lhopt_env.policy.own import FIXED, names_of
 from lhopt_env.policy.settings import PolicySettings
 from lhopt_env.settings import Settings
 
@@ -59,13 +59,13 @@ def _environment(settings: RecordSettings, agent: Agent | None) -> gym.Env[Any, 
     keywords: dict[str, Any] = {key: value for key, value in given.items() if value}
     if agent is not None:
         wanted, usual = PolicySettings.parse(**agent.settings), EnvSettings.parse(**row)
-        plain, differing = dump(wanted), [key for key, value in wanted if value != getattr(usual, key)]
+        differing = [key for key, value in wanted if value != getattr(usual, key)]
         if row and (misfits := [key for key in differing if key in FIXED]):
             raise ValueError(
                 f"The policy {settings.policy} needs {misfits[0]}={names_of(getattr(wanted, misfits[0]))!r:.80}, "
                 f"which {settings.id} does not have. Leave out --id."
             )
-        own = {key: plain[key] if key == "heuristics" else getattr(wanted, key) for key in differing}
+        own = {key: getattr(wanted, key) for key in differing}
         keywords |= {} if row else own
     return gym.make(settings.id, **keywords)
 

@@ -21,12 +21,11 @@ from lhopt_env.benchmarks.runs import SCORING_SEEDS
 from lhopt_env.benchmarks.suites import SUITES, split_of, suite_of
 from lhopt_env.benchmarks.tables import as_markdown
 from lhopt_env.devices import usable
-from lhopt_env.files import check_new, check_writable, write_atomically
+from lhopt_env.files import cache_folder, check_new, check_writable, write_atomically
 from lhopt_env.policy.agent import Agent
 from lhopt_env.references import file_of, is_reference
 from lhopt_env.settings import Settings
 from lhopt_env.tasks.registry import fixed_tasks
-from lhopt_env.tasks.suites.sources import cache_folder
 
 
 class BenchSettings(Settings):

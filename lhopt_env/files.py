@@ -7,6 +7,13 @@ from collections.abc import Iterable
 from pathlib import Path
 
 
+def cache_folder() -> Path:
+    """Holds downloads, compiled code and finished benchmark runs."""
+    if named := os.environ.get("LHOPT_CACHE"):
+        return Path(named).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lhopt"
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")

@@ -1,6 +1,6 @@
 """Fingerprints of the examples that a model is given, so that a run can tell when its data repeats."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Any
@@ -24,30 +24,28 @@ def _multipliers(device: torch.device, count: int) -> Tensor:
     return torch.from_numpy(np.random.RandomState(0).randint(2**62, size=count, dtype=np.int64) | 1).to(device)
 
 
-def fingerprints(arguments: Any) -> Tensor:
-    """`[examples]`: a hash of each row of the tensors in `arguments`. Integer sums make it the same on any device."""
-    leaves = [leaf for leaf in _leaves(arguments) if isinstance(leaf, Tensor) and _has_rows(leaf)]
-    if not leaves:
+def fingerprints(arguments: Any, leading: int = 1) -> Tensor:
+    """A hash of each example in the tensors, over their `leading` axes. Integer sums make it the same on any device."""
+    if not (inputs := _tensors(arguments)):
         return torch.zeros(0, dtype=torch.int64)
-    count, device, total = leaves[0].shape[0], leaves[0].device, None
-    for leaf in leaves:
-        if leaf.shape[0] == count and leaf.device == device:
-            rows = (leaf.detach() if leaf.requires_grad else leaf).reshape(count, -1)
-            if count > MOST_EXAMPLES or rows.shape[1] > MOST_VALUES:
-                rows = rows[:MOST_EXAMPLES, :: -(-rows.shape[1] // MOST_VALUES)]
+    shape, device, total = inputs[0].shape[:leading], inputs[0].device, None
+    for tensor in inputs:
+        if tensor.shape[:leading] == shape and tensor.device == device:
+            rows = (tensor.detach() if tensor.requires_grad else tensor).reshape(*shape, -1)
+            if shape[-1] > MOST_EXAMPLES or rows.shape[-1] > MOST_VALUES:
+                rows = rows[..., :MOST_EXAMPLES, :: -(-rows.shape[-1] // MOST_VALUES)]
             bits = rows.float().view(torch.int32) if rows.is_floating_point() else rows.long()
-            hashes = (bits * _multipliers(device, rows.shape[1])).sum(1)
+            hashes = (bits * _multipliers(device, rows.shape[-1])).sum(-1)
             total = hashes if total is None else hashes.add_(total, alpha=1_000_003)
     assert total is not None
     return total.bitwise_xor_(total >> 32).bitwise_and_(_RANGE - 1)
 
 
-def _leaves(arguments: Any) -> Sequence[Any]:
+def _tensors(arguments: Any) -> list[Tensor]:
     # Flattening the usual call, of tensors alone, would take longer than hashing it.
-    args, kwargs = arguments if type(arguments) is tuple and len(arguments) == 2 else (None, None)
-    if type(args) is tuple and type(kwargs) is dict and all(type(x) is Tensor for x in (*args, *kwargs.values())):
-        return (*args, *kwargs.values())
-    return pytree.tree_leaves(arguments)
+    flat = type(arguments) is tuple and all(type(each) is Tensor for each in arguments)
+    leaves = arguments if flat else pytree.tree_leaves(arguments)
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor) and _has_rows(leaf)]
 
 
 def _has_rows(tensor: Tensor) -> bool:
@@ -78,7 +76,7 @@ class Inputs(HookOwner):
         # One index into a table, such as a user's, is only a part of an example, and comes back all the time.
         lone_indices = isinstance(module, nn.Embedding) and args and args[0].ndim == 1
         if self._arguments is None and torch.is_grad_enabled() and not lone_indices:
-            self._arguments = (args, kwargs)
+            self._arguments = (*args, *kwargs.values())
             if self._interrupts:
                 raise _Seen
 
@@ -96,13 +94,13 @@ class Inputs(HookOwner):
         finally:
             self._arguments = arguments
 
-    def peek(self, forward: Callable[[], object]) -> Tensor:
-        """`take` for a pass that runs only until it reaches the model."""
+    def peek(self, forward: Callable[[], object]) -> list[Tensor]:
+        """The inputs of a pass that runs only until it reaches the model."""
         self._arguments, self._interrupts = None, True
         with suppress(_Seen):
             forward()
         self._interrupts = False
-        return self.take()
+        return _tensors(self._arguments)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_arguments": None}

@@ -3,10 +3,9 @@
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from lhopt_env.observers.statistics import log_ratio, ratio
+from lhopt_env.observers.sums import DotProducts
 
 
 class Moves(NamedTuple):
@@ -28,10 +27,7 @@ class Moves(NamedTuple):
     """The sum over the weights of the square of the RMS that is usual for their tensor's shape."""
 
 
-def move_products(w: Tensor, start: Tensor, e: Tensor) -> Tensor:
-    """`[rows, weights]` each, to `[rows, 5]`: the first fields of `Moves`."""
-    d = w - start
-    return torch.stack([torch.linalg.vecdot(a, b) for a, b in ((w, w), (d, d), (e, e), (d, e), (d, w))], dim=1)
+move_products = DotProducts.named(Moves._fields[:5], "wde")
 
 
 def random_walk(updates: np.ndarray, beta: np.ndarray) -> np.ndarray:

@@ -10,22 +10,22 @@ from lhopt_env.devices import read
 from lhopt_env.observers.shards import Shards
 from lhopt_env.observers.state import State, entry
 from lhopt_env.observers.statistics import ratio
-from lhopt_env.observers.sums import Sums, arrange, dot_products, in_units_of, with_optional
+from lhopt_env.observers.sums import Sums, arrange, in_units_of
 from lhopt_env.observers.trackers import Snapshot
 
 SIZE, UU, WW = map(Sums._fields.index, ("size", "uu", "ww"))
 
 
 class Sample(NamedTuple):
-    """Some tensors of one size at one step."""
+    """Some tensors at one step."""
 
     indices: Sequence[int]
-    five: Sequence[Tensor]
-    """g, p, m, u and w, each `[tensors * members, values]`."""
-    size: float
-    """The weights of one tensor that the values stand for."""
-    scale: float = 1.0
-    """The factor on their sums, where the values are a subset."""
+    sums: Tensor
+    """`[tensors * members, sums]`: their `dot_products`, and then their `optional_sums`."""
+    sizes: Sequence[float]
+    """The weights of each tensor that the sums stand for."""
+    scales: Sequence[float]
+    """The factors on the sums, which are of a subset of those weights."""
 
 
 class SamplerState(State):
@@ -34,24 +34,21 @@ class SamplerState(State):
 
 
 class Sampler:
-    def __init__(
-        self, sizes: Sequence[int], members: int, needs: Collection[str], threshold: float, shards: Shards | None
-    ) -> None:
+    def __init__(self, sizes: Sequence[int], members: int, needs: Collection[str], shards: Shards | None) -> None:
         self._sizes, self._members = np.maximum(sizes, 1), members
-        self._needs, self._threshold, self._shards = needs, threshold, shards
+        self._needs, self._shards = needs, shards
         self.state = SamplerState(members, tensors=len(sizes))
 
     def start(self, ww: np.ndarray, where: np.ndarray) -> None:
         """Notes the `[members, tensors]` sums of squared weights that growth is measured from."""
         np.copyto(self.state.first_ww, ww, where=where)
 
-    def measure(self, samples: Iterable[Sample], dots: Callable[..., Tensor] = dot_products) -> np.ndarray:
+    def measure(self, samples: Iterable[Sample]) -> np.ndarray:
         """`[members, tensors, sums]` of one step, in one transfer to the host and one all-reduce."""
-        sums, rows, described = np.zeros_like(self.state.sums), [], []
-        for indices, five, size, scale in samples:
-            g, p, _, u, _ = five
-            rows.append(with_optional(dots(*five), g, p, u, self._needs, self._threshold))
-            described += [(index, size, scale) for index in indices]
+        sums, rows, described = np.zeros_like(self.state.sums), [], list[tuple[int, float, float]]()
+        for sample in samples:
+            rows.append(sample.sums)
+            described += zip(sample.indices, sample.sizes, sample.scales, strict=True)
         if rows:
             order, sizes, scales = map(np.array, zip(*described, strict=True))
             measured = np.concatenate(read(rows)).reshape(len(order), self._members, -1)

@@ -6,13 +6,12 @@ both from before g entered them. w is the weights.
 """
 
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-
-from lhopt_env.devices import upload
 
 
 class Sums(NamedTuple):
@@ -40,24 +39,29 @@ class Sums(NamedTuple):
 _DEGREES = np.array([{"gg": 2, "pp": 2, "gp": 2, "mm": 2, "gm": 2, "gu": 1, "gw": 1}.get(f, 0) for f in Sums._fields])
 
 
-_ORDER = "gpmuw"
-_PAIRS = [(_ORDER.index(name[0]), _ORDER.index(name[1])) for name in Sums._fields[1:10]]
-_IN_GRAM = torch.tensor([len(_ORDER) * a + b for a, b in _PAIRS])
 _OPTIONAL = ("u_abs", "varying", "g_sixth")
-# Below this many weights a call costs more than a pass over memory.
-_SMALL = 2**12
 
 
-def dot_products(*five: Tensor) -> Tensor:
-    """g, p, m, u and w as `[members, weights]` to `[members, pairs]`."""
-    g = five[0]
-    if g.shape[0] > 1:
-        return torch.stack([torch.linalg.vecdot(five[a], five[b]) for a, b in _PAIRS], dim=1)
-    if g.shape[1] <= _SMALL:
-        together = torch.cat(five)
-        return torch.mm(together, together.t()).view(1, -1).index_select(1, upload(_IN_GRAM, g.device))
-    # torch.dot needs no temporary of the tensor's size.
-    return torch.stack([torch.dot(five[a][0], five[b][0]) for a, b in _PAIRS])[None]
+@dataclass(frozen=True)
+class DotProducts:
+    """From `[rows, weights]` tensors to `[rows, pairs]`."""
+
+    pairs: tuple[tuple[int, int], ...]
+
+    @classmethod
+    def named(cls, names: Sequence[str], letters: str) -> "DotProducts":
+        """Each name is two of the `letters`, which stand for the tensors."""
+        return cls(tuple((letters.index(name[0]), letters.index(name[1])) for name in names))
+
+    def __call__(self, *tensors: Tensor) -> Tensor:
+        if len(tensors[0]) == 1:
+            # torch.dot needs no temporary of the tensor's size.
+            rows = [tensor[0] for tensor in tensors]
+            return torch.stack([torch.dot(rows[a], rows[b]) for a, b in self.pairs])[None]
+        return torch.stack([torch.linalg.vecdot(tensors[a], tensors[b]) for a, b in self.pairs], dim=1)
+
+
+dot_products = DotProducts.named(Sums._fields[1:10], "gpmuw")
 
 
 def _sixth_norms(g: Tensor) -> Tensor:
@@ -66,21 +70,19 @@ def _sixth_norms(g: Tensor) -> Tensor:
     return torch.linalg.vector_norm(g / unit, 6, dim=1, keepdim=True) * unit
 
 
-def with_optional(
-    row: Tensor, g: Tensor, p: Tensor, u: Tensor, needs: Collection[str], variance_threshold: float
-) -> Tensor:
-    """Adds to `dot_products` the sums that are only taken on request."""
+def optional_sums(five: Sequence[Tensor], needs: Collection[str], variance_threshold: float) -> list[Tensor]:
+    """`[rows, 1]` for each of the sums that are only taken on request."""
+    g, p, _, u, _ = five
     optional = {
         "u_abs": lambda: u.abs().sum(1, keepdim=True),
         "varying": lambda: ((g - p).square() > 2 * variance_threshold).sum(1, keepdim=True),
         "g_sixth": lambda: _sixth_norms(g),
     }
-    extra = [optional[name]().to(row.dtype) for name in _OPTIONAL if name in needs]
-    return torch.cat([row, *extra], dim=1) if extra else row
+    return [optional[name]().to(g.dtype) for name in _OPTIONAL if name in needs]
 
 
 def arrange(measured: np.ndarray, sizes: Sequence[int] | np.ndarray, needs: Collection[str]) -> np.ndarray:
-    """The rows of `with_optional`, as `[members, tensors, ...]`, to `[members, tensors, sums]`."""
+    """`dot_products` and `optional_sums` side by side, as `[members, tensors, ...]`, to `[members, tensors, sums]`."""
     sums = np.zeros((*measured.shape[:2], len(Sums._fields)))
     sums[..., 0] = sizes
     sums[..., [*range(1, 10), *(Sums._fields.index(name) for name in _OPTIONAL if name in needs)]] = measured

@@ -6,6 +6,9 @@ from lhopt_env.observers.ranks import Ranks
 from lhopt_env.observers.state import State, entry
 from lhopt_env.observers.statistics import ratio
 
+# Steps whose numbers may wait to be added up.
+MOST_NOTED = 256
+
 
 def relative_change(new: np.ndarray, old: np.ndarray) -> np.ndarray:
     """2 (new - old) / (|new| + |old|): near the change in the log, but bounded and defined for any sign."""
@@ -31,11 +34,11 @@ class Series:
         self.state = SeriesState(members)
 
     def add(self, values: np.ndarray, counted: np.ndarray) -> None:
-        """`values` is zero where it is not `counted`."""
-        state = self.state
-        state.count += counted
-        state.total += values
-        state.squares += values * values
+        """Both are `[steps, members]`. They are added in turn, so the sums do not depend on when a run was saved."""
+        state, values = self.state, np.where(counted, values, 0)
+        state.count += counted.sum(0)
+        state.total = np.vstack([state.total, values]).cumsum(0)[-1]
+        state.squares = np.vstack([state.squares, values * values]).cumsum(0)[-1]
 
     def pool(self, ranks: Ranks) -> None:
         """Makes this window's mean that over the ranks."""
@@ -68,24 +71,36 @@ class Series:
 
 
 class Trends:
+    """A step only notes its numbers. They are added up when they are read."""
+
     def __init__(self, members: int) -> None:
-        self.loss, self.validation, self.log_norm = (Series(members) for _ in range(3))
+        self._loss, self.validation, self._log_norm = (Series(members) for _ in range(3))
+        self._steps: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
+        self._no_losses = np.full(members, np.nan)
+
+    def add_step(self, valid: np.ndarray, norms: np.ndarray, losses: np.ndarray | None) -> None:
+        """`norms` is zero where a step is not valid. The arrays are not copied."""
+        self._steps.append((valid, norms, self._no_losses if losses is None else losses))
+        if len(self._steps) >= MOST_NOTED:
+            self._add_up()
+
+    def _add_up(self) -> None:
+        if self._steps:
+            (valid, norms, losses), self._steps = np.array(self._steps).swapaxes(0, 1), []
+            self._log_norm.add(np.log(norms + (norms == 0)), norms != 0)
+            self._loss.add(losses, (valid > 0) & np.isfinite(losses))
 
     @property
     def series(self) -> dict[str, Series]:
-        return {"loss": self.loss, "validation": self.validation, "log_norm": self.log_norm}
+        self._add_up()
+        return {"loss": self._loss, "validation": self.validation, "log_norm": self._log_norm}
 
-    def add_step(self, valid: np.ndarray, norms: np.ndarray, losses: np.ndarray | None) -> None:
-        """`norms` is zero where a step is not valid."""
-        zero = norms == 0
-        self.log_norm.add(np.log(norms + zero), ~zero)
-        if losses is not None:
-            counted = valid & np.isfinite(losses)
-            self.loss.add(np.where(counted, losses, 0), counted)
+    @property
+    def loss(self) -> Series:
+        return self.series["loss"]
 
     def add_validation(self, losses: np.ndarray, rows: np.ndarray) -> None:
-        counted = rows & np.isfinite(losses)
-        self.validation.add(np.where(counted, losses, 0), counted)
+        self.validation.add(losses[None], (rows & np.isfinite(losses))[None])
 
     def next_window(self, rows: np.ndarray) -> None:
         for series in self.series.values():
@@ -94,7 +109,7 @@ class Trends:
     def readings(self) -> dict[str, np.ndarray]:
         first_loss, last_loss, loss = self.loss.means()
         first_validation, last_validation, validation = self.validation.means()
-        first_norm, last_norm, norm = self.log_norm.means()
+        first_norm, last_norm, norm = self._log_norm.means()
         pairs = {
             "loss-trend": (loss, last_loss),
             "loss-fall": (first_loss, loss),
@@ -104,7 +119,7 @@ class Trends:
         }
         changes = dict(zip(pairs, relative_change(*np.array([*pairs.values()]).swapaxes(0, 1)), strict=True))
         changes["validation-gap"] *= self.validation.seen & self.loss.seen
-        norms = self.log_norm.state
+        norms = self._log_norm.state
         return changes | {
             "gradient-trend": norm - last_norm,
             "gradient-fall": first_norm - norm,

@@ -124,11 +124,9 @@ class LHOpt(torch.optim.Optimizer):
         validator = None if validate is None else Validator(validate, validation_share, owner)
         self._guard = StepGuard(owner, self.settings.max_consecutive_invalid, self.settings.debug)
         self._evaluation = Evaluation(ModelWeights(owner), self._guard.buffers, validator, average)
-        self._use(self._core_for_groups([], self.planned_steps))
+        self._rebuild(self.planned_steps)
         self._passes = BackwardPasses(self._parameters)
         self._search = WrapperSearch(params if isinstance(params, nn.Module) else None, self._parameters)
-        self._core.start(_ONLY)
-        self._after_regrouping()
         self.defaults |= {"lr": float(self._core.hyper.state.lr[0]), "betas": self.param_groups[0]["betas"]}
 
     @_unwrapped
@@ -140,23 +138,23 @@ class LHOpt(torch.optim.Optimizer):
         # Schedulers write to "lr", so the start is kept under a key of its own.
         param_group["start_lr"] = None if rate is None else float(rate)
         if self._parameters:
-            self._adopt()
+            self._rebuild(self.total_steps, self._core)
 
-    def _adopt(self) -> None:
-        self._follow_state()
-        earlier = self._core
-        earlier.accumulator.reduce()
-        self._use(self._core_for_groups(list(earlier.params), self.total_steps))
-        self._core.continue_from(earlier)
-        self._after_regrouping()
-
-    def _core_for_groups(self, params: list[Any], budget: int | None) -> InnerOptimizer:
-        """For these `params`, and then those in the groups that are new."""
+    def _rebuild(self, budget: int | None, earlier: InnerOptimizer | None = None) -> None:
+        """Makes a core for the parameters that the groups now hold. It goes on from `earlier`, or starts afresh."""
+        if earlier is None:
+            self._parameters, params = [], []
+        else:
+            self._follow_state()
+            earlier.accumulator.reduce()
+            params = list(earlier.params)
         known, made = set(self._parameters), params_of(self.param_groups, self._model)
         new = {each: group for group in self.param_groups for each in group["params"] if each not in known}
         self._parameters = [*self._parameters, *new]
         params += [with_options(made[each], group, self.settings) for each, group in new.items()]
-        return saved_run.make_core(params, budget, self.settings, self._model)
+        self._use(saved_run.make_core(params, budget, self.settings, self._model))
+        self._core.start(_ONLY) if earlier is None else self._core.continue_from(earlier)
+        self._after_regrouping()
 
     def _use(self, core: InnerOptimizer) -> None:
         self._core, self._weights = core, MasterWeights(self._parameters, core.params)
@@ -199,10 +197,7 @@ class LHOpt(torch.optim.Optimizer):
     def _follow_sharding(self) -> None:
         """Starts afresh if a framework has put other parameters in the places of ours, as Accelerate does for FSDP2."""
         if not self._started and not set(flattened(self.param_groups)).issuperset(self._parameters):
-            self._parameters = []
-            self._use(self._core_for_groups([], self.total_steps))
-            self._core.start(_ONLY)
-            self._after_regrouping()
+            self._rebuild(self.total_steps)
 
     def _check_groups(self) -> None:
         """Adopts parameters that were put into the groups without `add_param_group`."""
@@ -212,7 +207,7 @@ class LHOpt(torch.optim.Optimizer):
         if len(listed) > len(self._parameters):
             for group in self.param_groups:
                 group.setdefault("start_lr", group.get("lr"))
-            self._adopt()
+            self._rebuild(self.total_steps, self._core)
         self._replacements.check()
 
     def _after_regrouping(self) -> None:
@@ -238,7 +233,7 @@ class LHOpt(torch.optim.Optimizer):
             if owner is not None:
                 owner.pause() if off else owner.resume()
 
-    def _warn_once(self, message: str, depth: int = 8) -> None:
+    def _warn_once(self, message: str, depth: int = 9) -> None:
         if message not in self._warned:
             self._warned.add(message)
             warnings.warn(message, stacklevel=depth)
@@ -254,8 +249,33 @@ class LHOpt(torch.optim.Optimizer):
             self._step(result if loss is None else loss)
         return result
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """As torch's, less its entry for the profiler, which takes a small model longer than the clearing does."""
+        if set_to_none:
+            for parameter in flattened(self.param_groups):
+                parameter.grad = None
+        else:
+            super().zero_grad(set_to_none)
+
     @never_compiled
     def _step(self, loss: Any) -> None:
+        self._before_step(loss)
+        core, gradients = self._core, self._ascent(self._weights.gradients())
+        norms, value, overflow = self._measure(gradients, loss)
+        valid = core.step(gradients, self._shared_loss(value), _ONLY, norms)[0]
+        self._weights.write()
+        self._evaluation.after_step()
+        if valid:
+            self._guard.accept()
+        skip = None if valid else self._skip(gradients, value, overflow)
+        if core.clock.first_window_over:
+            self._finish() if self.finished else self._decide()
+        self._after_change()
+        if skip is not None:
+            self._guard.announce(skip)
+
+    def _before_step(self, loss: Any) -> None:
+        """Catches up with whatever the loop has done since the last one."""
         if isinstance(loss, Tensor) and loss.numel() != 1:
             raise ValueError(f"The loss must be a scalar, not a tensor of shape {tuple(loss.shape)}.")
         if not self._joined:
@@ -265,38 +285,29 @@ class LHOpt(torch.optim.Optimizer):
         self._follow_state()
         self._check_loop()
         self._replacements.at_step()
-        if self._undecided:
+        if self._core.clock.first_window_over and not self.finished:
             # `validate` was interrupted. Since then, this step's forward pass has moved the buffers.
             with self._evaluation.with_buffers_of_last_step():
                 self._decide()
-        core, group, gradients = self._core, self._group, self._ascent(self._weights.gradients())
-        ranks, scaled = group.ranks if group else None, "found_inf" in vars(self)
+
+    def _measure(self, gradients: list[Tensor | None], loss: Any) -> tuple[np.ndarray, float | None, bool]:
+        """The gradient's norm, which is NaN for an invalid step; the loss; and whether float16 overflowed."""
+        group, scaled = self._group, "found_inf" in vars(self)
         scaling = self._scaler.unscale(self, gradients) if scaled else []
-        agreed = reconcile(core, gradients, group, scaled) if group is not None and group.wrappers else None
+        agreed = reconcile(self._core, gradients, group, scaled) if group is not None and group.wrappers else None
         norms, value, found = self._read(gradients, loss, scaling)
         invalid, overflow = self._scaler.judge(*found) if scaled else (False, False)
-        # With no gradient at all the loop has left a batch out. That uses up the step, and is no fault.
-        idle, skip = all(gradient is None for gradient in gradients), None
-        norms = _INVALID if invalid or idle else norms if agreed is None else agreed
-        valid = core.step(gradients, self._shared_loss(value), _ONLY, norms)[0]
-        self._weights.write()
-        self._evaluation.after_step()
-        if valid:
-            self._guard.accept()
-        elif idle:
-            core.invalid.excuse(skipped=False)
-        else:
-            step = int(core.clock.state.steps[0])
-            skip = self._guard.reject(core.invalid, step, core.params, gradients, value, overflow, ranks)
-        if core.clock.window_over[0]:
-            self._finish() if self.finished else self._decide()
-        self._after_change()
-        if skip is not None:
-            self._guard.announce(skip)
+        if invalid or _are_absent(gradients):
+            return _INVALID, value, overflow
+        return norms if agreed is None else agreed, value, overflow
 
-    @property
-    def _undecided(self) -> bool:
-        return bool(self._core.clock.window_over[0]) and not self.finished
+    def _skip(self, gradients: list[Tensor | None], loss: float | None, overflow: bool) -> Skip | None:
+        core, ranks = self._core, self._group.ranks if self._group else None
+        if _are_absent(gradients):
+            # The loop has left a batch out. That uses up the step, and is no fault.
+            core.invalid.excuse(skipped=False)
+            return None
+        return self._guard.reject(core.invalid, self.steps, core.params, gradients, loss, overflow, ranks)
 
     def _finish(self) -> None:
         self._leave_model()
@@ -311,7 +322,7 @@ class LHOpt(torch.optim.Optimizer):
         self._evaluation.see(found[: len(sampled)])
         found = found[len(sampled) :]
         if self._inputs is not None and repeats is not None:
-            repeats.see(_ONLY, found[-1], self._group.ranks if self._group else None)
+            repeats.see(_ONLY, found[-1:], self._group.ranks if self._group else None)
         return norms, None if loss is None else float(found[len(more)][0] if on_device else loss), found[: len(more)]
 
     def _check_loop(self) -> None:
@@ -349,7 +360,7 @@ class LHOpt(torch.optim.Optimizer):
             core.trends.loss.pool(group.ranks)
         observation = core.observe()[0]
         moves = np.zeros(core.hyper.count_actions())
-        if self.policy is not None and not core.blind[0]:
+        if self.policy is not None and not core.unsampled[0]:
             moves = np.asarray(self.policy.act(observation), dtype=float)
             if group is not None:
                 # A policy may draw random numbers, and machines may round differently.
@@ -357,7 +368,7 @@ class LHOpt(torch.optim.Optimizer):
         self.history.append(history.decide(core, observation, moves) | validation)
         if _GOING_BADLY not in self._warned and (found := trouble(self.history, self.policy, self._ascending)):
             self._warned.add(_GOING_BADLY)
-            self._warn_once(f"{_GOING_BADLY}: {found}.")
+            self._warn_once(f"{_GOING_BADLY}: {found}.", 8)
 
     @property
     def _ascending(self) -> bool:
@@ -573,6 +584,10 @@ class LHOpt(torch.optim.Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         # torch keeps only its own three attributes. Its hooks, and a scheduler's wrapper of `step`, stay behind.
         return {key: value for key, value in vars(self).items() if not key.startswith("_optimizer_") and key != "step"}
+
+
+def _are_absent(gradients: list[Tensor | None]) -> bool:
+    return all(gradient is None for gradient in gradients)
 
 
 def _local(loss: Any) -> Tensor:

@@ -1,4 +1,4 @@
-"""Reads `LHOpt`'s states of formats 1 to 4 as ones of today's."""
+"""Reads `LHOpt`'s states of formats 1 to 5 as ones of today's."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,31 +10,16 @@ from lhopt_env.observers.statistics import ratio
 from lhopt_env.observers.sums import Sums
 from lhopt_env.optim.control.hyperparameters import USUAL_CLIP
 from lhopt_env.optim.core import InnerOptimizer
+from lhopt_env.optim.heuristics.repeats import MARKED_EXAMPLES
 from lhopt_env.optim.outliers import OutlierState
 from lhopt_env.optim.params import Param, membership
-from lhopt_env.optim.rules.shampoo import REFRESH_STEPS
 from lhopt_env.optim.settings import OptimSettings
 from lhopt_env.policy.actions import parse_action
 from lhopt_env.policy.card import CARD
-from lhopt_env.policy.migration import without_old_heuristics
+from lhopt_env.policy.migration import in_todays_terms
 
-# Settings that came later, at the values that give the same steps as before.
-_AS_THEY_WERE = {
-    "quick_start": False,
-    "refresh_steps": 10,
-    "largest_vocabulary": 4096,
-    "fade_below": 0,
-    "heuristics": {},
-}
 # A run that is handed over takes these from its new agent.
-_OF_THE_AGENT = (
-    "actions",
-    "tensor_actions",
-    "largest_tensor_move",
-    "clock",
-    "relative_to",
-    "shrinkage",
-)
+_OF_THE_AGENT = ("actions", "tensor_actions", "largest_tensor_move", "clock", "relative_to")
 
 
 def from_format_1(run: dict[str, Any], identity: dict[str, Any]) -> dict[str, Any]:
@@ -65,7 +50,7 @@ def from_format_1(run: dict[str, Any], identity: dict[str, Any]) -> dict[str, An
             "window_clipped": clipped,
         },
         "updater": {name: updater[name] for name in ("count", "correction", "correction_two")}
-        | {"next_refresh": (refreshed + 1) * REFRESH_STEPS * (updater["count"] >= 4)},
+        | {"next_refresh": (refreshed + 1) * 10 * (updater["count"] >= 4)},
         "hyperparameters": {
             "log_multipliers": hyper["log"],
             "lr": hyper["lr"],
@@ -91,7 +76,7 @@ def from_format_1(run: dict[str, Any], identity: dict[str, Any]) -> dict[str, An
         and old["repeats"] | {"done": old["repeats"]["rate"] * old["repeats"]["watched"] >= 12},
     }
     return run | {
-        "settings": {"rule": identity["rule"], "actions": identity["actions"]} | _AS_THEY_WERE,
+        "settings": {"rule": identity["rule"], "actions": identity["actions"]},
         "first_total_steps": identity["total_steps"],
         "order": None,
         "evaluation": {"record": {}, "statistics": {}, "best_buffers": {}},
@@ -115,10 +100,8 @@ def from_format_2(run: dict[str, Any]) -> dict[str, Any]:
     lists = {"best": old["best_buffers"], "statistics": old["statistics"]}
     # No precision is lost, and each is cast to its buffer's when it is used.
     tensors = {name: {key: torch.from_numpy(np.array(v)) for key, v in kept.items()} for name, kept in lists.items()}
-    added = {"updater": {"reached": zeros}, "average": {"restarted": zeros}}
-    states = {name: core[name] | entries for name, entries in added.items()}
     return run | {
-        "core": core | states | {"outliers": OutlierState(1).save()},
+        "core": core | {"average": core["average"] | {"restarted": zeros}, "outliers": OutlierState(1).save()},
         "evaluation": {"losses": losses, "validated": False},
         "tensors": tensors | {"edits": {}, "aside": {}, "displaced": {}, "extra_states": {}},
         "trainable": None,
@@ -158,16 +141,38 @@ def from_format_3(run: dict[str, Any]) -> dict[str, Any]:
     states = {part: {name: [values.tolist()] for name, values in state.items()} for part, state in added.items()}
     if "repeats" in core:
         states["repeats"] = core["repeats"] | {"decided_rate": core["repeats"]["rate"]}
-    as_they_were = {key: CARD[key] for key in ("clock", "relative_to", "largest_tensor_move", "shrinkage")} | {
-        "tensor_actions": []
-    }
-    return run | {"core": core | states, "settings": as_they_were | without_old_heuristics(settings)}
+    as_they_were = {key: CARD[key] for key in ("clock", "relative_to", "largest_tensor_move")} | {"tensor_actions": []}
+    return run | {"core": core | states, "settings": as_they_were | settings}
 
 
 def from_format_4(run: dict[str, Any]) -> dict[str, Any]:
     """That format did not hold how large each tensor had been."""
     hyper = run["core"]["hyperparameters"]
     return run | {"core": run["core"] | {"hyperparameters": hyper | {"largest_rms": hyper["rms"]}}}
+
+
+def from_format_5(run: dict[str, Any]) -> dict[str, Any]:
+    """That format had settings that are constants now, and a long run of the quadratic clock had more windows."""
+    core, settings = dict(run["core"]), run["settings"]
+    updater, pretrained = dict(core["updater"]), dict(core["pretrained"])
+    updater.pop("reached", None)
+    pretrained["log_multiplier"] = pretrained.pop("log_boost")
+    core |= {"updater": updater | {"history": [[0] * len(run["roles"])]}, "pretrained": pretrained}
+    if repeats := core.get("repeats"):
+        resized = {name: [np.resize(repeats[name], MARKED_EXAMPLES).tolist()] for name in ("marks", "visits")}
+        core["repeats"] = repeats | resized
+    moved = settings.get("quick_start") and settings["clock"] == "quadratic" and (run["total_steps"] or 0) > 4000
+    return run | {"core": core, "settings": in_todays_terms(settings), "new_clock": moved}
+
+
+def completed(run: dict[str, Any], entries: Sequence[dict[str, Any]]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """Up to format 5, only a parameter's entries tell its rule, and Shampoo may not have kept a usual norm."""
+    whitened, whole = list[bool | None](), []
+    for own, matrices in zip(entries, run["matrices"], strict=True):
+        has = {name for name, entry in own.items() if isinstance(entry, torch.Tensor)}
+        whitened.append("left_gram" in has if "momentum" in has else None)
+        whole.append({"usual_norm": torch.zeros(1, matrices, 1)} | own if whitened[-1] else own)
+    return run | {"whitened": whitened}, whole
 
 
 def hand_over(run: dict[str, Any], own: OptimSettings, params: Sequence[Param]) -> dict[str, Any]:

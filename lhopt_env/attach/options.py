@@ -113,9 +113,8 @@ def agent_and_settings(
             )
     agent = None if policy is None else load_agent(policy, **given)
     merged = dict(run_settings(agent, given) if agent else given)
-    merged.setdefault("quick_start", "warmup" not in given and merged.get("decisions") is None)
     if agent is None and has_rates:
-        # Nothing moves these rates, so there is nothing to hold back, and a boost would overrule them.
+        # Nothing moves these rates, so there is nothing to hold back, and raising them would overrule the user.
         merged.setdefault("protect_pretrained", False)
     settings = OptimSettings.parse(**merged)
     settings.for_tensors(tensors)

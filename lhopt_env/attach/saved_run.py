@@ -13,11 +13,13 @@ from torch import Tensor, nn
 from lhopt_env.attach.groups import Group, flattened, params_of, with_options
 from lhopt_env.attach.migration import (
     clipping_to_resume,
+    completed,
     continue_unclipped,
     from_format_1,
     from_format_2,
     from_format_3,
     from_format_4,
+    from_format_5,
     hand_over,
     rule_state_of_format_2,
 )
@@ -33,12 +35,12 @@ from lhopt_env.optim.settings import OptimSettings
 from lhopt_env.optim.torch_updater import TorchUpdater
 from lhopt_env.policy.settings import RULE_NAMES
 
-FORMAT = 5
+FORMAT = 6
 # A state must agree with the optimiser on these.
 _FIXED = ("rule", "actions", "tensor_actions")
 # These stay the optimiser's own: they belong to its agent, or to this process. A state brings all other settings along.
 _KEPT = (
-    *("observers", "tensor_observers", "tensors", "scopes", "stand_ins", "skip_statistics"),
+    *("observers", "tensor_observers", "tensors", "scopes", "fallback_roles", "skip_statistics"),
     *("debug", "max_consecutive_invalid"),
 )
 
@@ -65,10 +67,10 @@ def pack(
     keys, place = flattened(state_dict["param_groups"]), {each: index for index, each in enumerate(flattened(groups))}
     tensors = tensors | {"aside": {}}
     for index, (parameter, param) in enumerate(zip(parameters, core.params, strict=True)):
-        entries = export_tensors(core, index, parameter.requires_grad and not more["started"])
+        entries, others = export_tensors(core, index, parameter.requires_grad and not more["started"])
         sparse = {name: entry for name, entry in entries.items() if isinstance(entry, Tensor) and entry.is_sparse}
         may_be_frozen = not (parameter.requires_grad and (param.trainable or param.shard))
-        if aside := whole_tensors(entries) if may_be_frozen and param.state else sparse:
+        if aside := (whole_tensors(entries) if may_be_frozen and param.state else sparse) | whole_tensors(others):
             tensors["aside"][index] = aside
         entries |= dict.fromkeys(sparse, 0)
         state_dict["state"][keys[place[parameter]]] = entries if parameter.requires_grad or more["started"] else {}
@@ -77,6 +79,7 @@ def pack(
         "settings": core.given_settings.by_name(),
         "roles": [param.role for param in core.params],
         "matrices": [param.matrices for param in core.params],
+        "whitened": [param.whitened for param in core.params],
         "trainable": [param.trainable for param in core.params],
         "core": {name: state.save() for name, state in core.states.items()},
         "dropout": core.hyper.dropouts.starts.tolist(),
@@ -109,7 +112,8 @@ def unpack(state_dict: dict[str, Any]) -> dict[str, Any]:
     run = from_format_1(run, saved) if saved["format"] == 1 else run
     run = from_format_2(run) if saved["format"] <= 2 else run
     run = from_format_3(run) if saved["format"] <= 3 else run
-    return from_format_4(run) if saved["format"] <= 4 else run
+    run = from_format_4(run) if saved["format"] <= 4 else run
+    return from_format_5(run) if saved["format"] <= 5 else run
 
 
 def _settings_to_resume(run: dict[str, Any], own: OptimSettings) -> OptimSettings:
@@ -176,11 +180,15 @@ def resumed_core(
         given = given.model_copy(update={"rule": rule}) if rule in RULE_NAMES and isinstance(given.rule, str) else given
     settings = _settings_to_resume(run, given)
     params = [with_options(param, group_of[key], settings) for param, key in zip(params, keys, strict=True)]
+    entries = [state_dict["state"].get(key, {}) | run["tensors"]["aside"].get(i, {}) for i, key in enumerate(keys)]
+    if run["format"] <= 5:
+        run, entries = completed(run, entries)
+    for param, whitened in zip(params, run["whitened"], strict=True):
+        param.whitened = whitened
     MasterWeights(parameters, params)
     core = make_core(params, run["total_steps"], settings, model)
-    _restore(core, run, handed_over)
+    _restore(core, run, handed_over or run.get("new_clock", False))
     if run["started"]:
-        entries = [state_dict["state"].get(key, {}) | run["tensors"]["aside"].get(i, {}) for i, key in enumerate(keys)]
         for index, own_entries in enumerate(entries):
             import_tensors(core, index, own_entries)
         if isinstance(core.updater, TorchUpdater):

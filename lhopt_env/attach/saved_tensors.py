@@ -4,6 +4,7 @@ That library loads into the `state_dict` of a new optimiser: it fills the entrie
 all others in silence. So every entry that a parameter can have is always present. One that does not exist at the moment
 is the number 0, and in an optimiser that has not begun it is a tensor of zeros, ready to be filled. The library drops
 the entries of a parameter that is frozen while it loads, and cannot save sparse ones, so `saved_run` puts those aside.
+So it does with those of a rule that the run chose for the parameter's values, which a new optimiser cannot foresee.
 """
 
 from typing import Any
@@ -12,8 +13,8 @@ import torch
 from torch import Tensor
 
 from lhopt_env.observers.shards import is_sharded
-from lhopt_env.optim.buckets import SKETCHES, state_shapes, state_shard
 from lhopt_env.optim.core import InnerOptimizer
+from lhopt_env.optim.layout import SKETCHES, state_shapes, state_shard
 from lhopt_env.optim.master_weights import HALVES
 from lhopt_env.optim.params import Param
 from lhopt_env.optim.rules.base import Rule
@@ -32,16 +33,20 @@ def _whole(tensor: Any) -> Tensor:
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
-def export_tensors(core: InnerOptimizer, index: int, to_be_filled: bool) -> dict[str, Any]:
-    param, rule = core.params[index], core.updater.rules[index]
-    shapes, tensors = _shapes(param, rule), param.state
+def export_tensors(core: InnerOptimizer, index: int, to_be_filled: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The entries that any optimiser of this model has for the parameter, and any others."""
+    param = core.params[index]
+    shapes, tensors = _shapes(param, rule := core.updater.rule_of(param)), param.state
     if to_be_filled:
         wanted = (name for name in shapes if name != "master" or param.weight.dtype in HALVES)
         tensors = {name: param.weight.new_zeros(shapes[name], dtype=_precise(param)) for name in wanted}
+    else:
+        rule = core.updater.rules[index]
     entries: dict[str, Any] = dict.fromkeys(shapes, 0)
     for name, tensor in tensors.items():
         entries[name] = state_shard(param, rule, name).joined(tensor) if param.shard else tensor
-    return entries
+    others = {name: entries.pop(name) for name in list(entries) if name not in shapes}
+    return entries, others
 
 
 def whole_tensors(entries: dict[str, Any]) -> dict[str, Tensor]:

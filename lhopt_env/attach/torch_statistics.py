@@ -14,7 +14,7 @@ from lhopt_env.observers.sampler import Sample, Sampler
 from lhopt_env.observers.shards import Shards
 from lhopt_env.observers.statistics import log_noise_scale
 from lhopt_env.observers.summaries import FIELDS, KINDS
-from lhopt_env.observers.sums import by_scope
+from lhopt_env.observers.sums import by_scope, dot_products, optional_sums
 from lhopt_env.observers.trackers import TRACKERS
 from lhopt_env.optim.distributed.group import find_group
 from lhopt_env.optim.params import Param, membership, plain_path, real_gradient, squared_norms
@@ -63,7 +63,7 @@ class TorchStatistics:
         group = find_group(self._parameters) if any(shards) else None
         self._shards = Shards(shards, group.ranks) if group else None
         earlier, sizes = self._sampler, [param.size for param in self._params]
-        self._sampler = Sampler(sizes, 1, _NEEDS, self._threshold, self._shards)
+        self._sampler = Sampler(sizes, 1, _NEEDS, self._shards)
         if earlier is not None and earlier.state.first_ww.size <= len(sizes):
             self._sampler.state.continue_from(earlier.state)
         self._started = self._sampler.state.first_ww > 0
@@ -108,7 +108,8 @@ class TorchStatistics:
             rates[index] = group["lr"]
             if self._shards is None:
                 digests[index] = [digest(w), digest(u), digest(g)]
-            yield Sample([index], five, param.size)
+            sums = torch.cat([dot_products(*five), *optional_sums(five, _NEEDS, self._threshold)], 1)
+            yield Sample([index], sums, [param.size], [1])
 
     def sample(self, updates: float, activations: dict[str, Digest]) -> dict[str, float] | None:
         """`None` if either step was invalid."""

@@ -9,7 +9,7 @@
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
 import numpy as np
@@ -52,8 +52,8 @@ class Backend(ABC):
         """Whose batch was the first of an epoch."""
 
     @abstractmethod
-    def examples(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor]]:
-        """Those of `rows` that shared the last batch, with the fingerprints of its examples."""
+    def examples(self, rows: np.ndarray) -> Sequence[np.ndarray]:
+        """For each of `rows`, the fingerprints of the examples in its last batch."""
 
     @abstractmethod
     def commit(self, valid: np.ndarray, optimizer: InnerOptimizer) -> None:

@@ -1,16 +1,17 @@
 """A stack whose passes are compiled to C."""
 
 import logging
+import warnings
 from functools import cached_property
 
 from torch import Tensor, fx
 
 from lhopt_env.backends.c.compiler import Compiler
 from lhopt_env.backends.c.kernel import Kernel, Refused
-from lhopt_env.backends.c.toolchain import Unsupported, toolchain
 from lhopt_env.backends.checks import check_members
 from lhopt_env.backends.graphs import Graph
 from lhopt_env.backends.stacked import Stacked
+from lhopt_env.compiler.toolchain import Unsupported, toolchain
 from lhopt_env.optim.rules.base import PLAIN, Kernels
 
 # Fewer members leave most lanes idle, and would take long to earn back the time to compile.
@@ -24,8 +25,12 @@ class Compiled(Stacked):
 
     @cached_property
     def kernels(self) -> Kernels:  # type: ignore[override]
-        tools = toolchain() if self.members >= FEWEST_MEMBERS else None
-        return PLAIN if tools is None else Compiler(tools)
+        try:
+            return Compiler(toolchain()) if self.members >= FEWEST_MEMBERS else PLAIN
+        except Unsupported as reason:
+            message = f"Stacks run at about a third of their speed without a C compiler: {reason}."
+            warnings.warn(f"{message} Install gcc or clang, name it in CC, or set compile=False.", stacklevel=1)
+            return PLAIN
 
     def _stack(self, graph: fx.GraphModule, tensors: list[Tensor], axes: list[int | None]) -> Graph:
         example = [tensor if axis is None else tensor[0].clone() for tensor, axis in zip(tensors, axes, strict=True)]

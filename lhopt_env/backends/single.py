@@ -1,6 +1,6 @@
 """The gradients of one member, from the task's own model and plain autograd."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -68,9 +68,9 @@ class Single(Backend):
         self._uncommitted = gradients, np.array([loss.item()])
         return self._uncommitted
 
-    def examples(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, torch.Tensor]]:
+    def examples(self, rows: np.ndarray) -> Sequence[np.ndarray]:
         assert self._inputs is not None
-        yield rows, self._inputs.take()
+        return [self._inputs.take().cpu().numpy()]
 
     def commit(self, valid: np.ndarray, optimizer: InnerOptimizer) -> None:
         (gradients, losses), self._uncommitted = self._uncommitted, None

@@ -25,7 +25,7 @@ from lhopt_env.backends.tracing import Pass, tensors_of, trace
 from lhopt_env.backends.validation import StackValidation
 from lhopt_env.backends.vmap import vectorise
 from lhopt_env.devices import upload
-from lhopt_env.observers.inputs import Inputs
+from lhopt_env.observers.inputs import Inputs, fingerprints
 from lhopt_env.optim.average import STATISTICS, Average, restoring
 from lhopt_env.optim.core import InnerOptimizer
 from lhopt_env.optim.params import Gradients, model_params
@@ -302,19 +302,32 @@ class Stacked(Backend):
                 gradients[0].masked_fill_(upload(np.array(self._faulty), self._device)[:, None], math.nan)
         return [*gradients, *[None] * (len(self.params) - len(gradients))], losses.cpu().double().numpy()
 
-    def _inputs_of(self, member: int) -> Tensor:
+    def _inputs_of(self, member: int) -> list[Tensor]:
         """As a lone member's model would have got them. A graph calls no hook, so the model is called for this."""
         assert self._inputs is not None
         batch = self._batch if self.shared else _own_batch(self._batch, member)
         batch = poisoned(batch) if self._faulty[member] else batch
         return self._inputs.peek(partial(compute_loss, self._task, self.model, batch, self._device))
 
-    def examples(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor]]:
-        if not self.shared:
-            for member in np.flatnonzero(rows).tolist():
-                yield np.arange(self.members) == member, self._inputs_of(member)
-        elif rows.any():
-            yield rows, self._inputs_of(0)
+    def _all_inputs(self) -> list[Tensor] | None:
+        """`[members, ...]` each, where the model is given only views of the batch."""
+        if isinstance(self._batch, Unstacked) or any(self._faulty):
+            return None
+        leaves, inputs = {leaf.untyped_storage().data_ptr(): leaf for leaf in tensors_of(self._batch)}, []
+        for own in self._inputs_of(0):
+            leaf = leaves.get(own.untyped_storage().data_ptr())
+            if leaf is None or leaf.dtype != own.dtype or len(leaves) < len(tensors_of(self._batch)):
+                return None
+            inputs.append(own.as_strided((self.members, *own.shape), (leaf.stride(0), *own.stride())))
+        return inputs or None
+
+    def examples(self, rows: np.ndarray) -> Sequence[np.ndarray]:
+        members = np.flatnonzero(rows).tolist()
+        if self.shared:
+            return [fingerprints(self._inputs_of(0)).cpu().numpy()] * len(members)
+        if (inputs := self._all_inputs()) is not None:
+            return fingerprints(inputs, leading=2).cpu().numpy()[rows]
+        return [fingerprints(self._inputs_of(member)).cpu().numpy() for member in members]
 
     def commit(self, valid: np.ndarray, optimizer: InnerOptimizer) -> None:
         rows = None if valid.all() or not self._buffers else upload(valid, self._device)

@@ -164,9 +164,8 @@ class Run:
     def _step(self, active: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         optimizer, backend = self.optimizer, self._backend
         gradients, losses = backend.gradients(active)
-        if (repeats := repeats_of(optimizer)) is not None:
-            for sharing, examples in backend.examples(active & repeats.watching):
-                repeats.see(active & sharing, examples.cpu().numpy())
+        if (repeats := repeats_of(optimizer)) is not None and np.count_nonzero(watching := active & repeats.watching):
+            repeats.see(watching, backend.examples(watching))
         if np.count_nonzero(backend.new_epoch):
             optimizer.invalid.start_epoch(active & backend.new_epoch)
         valid = optimizer.step(gradients, losses, active)

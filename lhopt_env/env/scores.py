@@ -27,7 +27,7 @@ SCORED: dict[str, Any] = CARD | {
 }
 # What an agent sees, what it may move and when. A run at fixed values is the same whatever these are.
 _OF_THE_AGENT = {
-    *("observers", "scopes", "tensor_observers", "tensors", "stand_ins", "statistics_memory", "variance_threshold"),
+    *("observers", "scopes", "tensor_observers", "tensors", "fallback_roles", "variance_threshold"),
     *("summaries", "skip_statistics", "actions", "tensor_actions", "largest_tensor_move", "decisions", "clock"),
     "debug",
 }

@@ -19,7 +19,6 @@ _V1_FAMILIES = (
 V0: dict[str, Any] = CARD | {
     "task": tuple(f"family-{name}" for name in _V0_FAMILIES),
     "action_type": "discrete",
-    "quick_start": False,
     "autoreset_mode": "SameStep",
 }
 V1 = V0 | {
@@ -33,10 +32,7 @@ V1 = V0 | {
         *("log-structure", "gradient-trend", "gradient-fall", "gradient-drop", "gradient-spread"),
         *("log-passes", "log-planned-passes", "log-weights-per-example", "hyperparameters"),
     ),
-    "stand_ins": True,
-    "refresh_steps": 60,
-    "largest_vocabulary": 256,
-    "fade_below": 0.5,
+    "fallback_roles": True,
     "relative_lr": 0.05,
     "relative_decay": 0.003,
     "protect_pretrained": True,

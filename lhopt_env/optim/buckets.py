@@ -1,189 +1,145 @@
-"""Parameters of one shape and rule, stacked so that the number of tensor operations does not grow with the depth."""
+"""Parameters that lie side by side in flat tensors, so that one operation updates them all.
+
+Each kind of bucket has one way to update, which is chosen when it is built.
+"""
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Sequence
+from functools import cache
+from itertools import groupby
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lhopt_env.observers.shards import Shard
+from lhopt_env.observers.sums import DotProducts
+from lhopt_env.optim.flat_state import FlatState
+from lhopt_env.optim.layout import CACHED_WEIGHTS, MOST_WEIGHTS, state_shapes
 from lhopt_env.optim.params import Gradients, Param
-from lhopt_env.optim.rules.base import Coefficients, Context, Kernels, Rule
-from lhopt_env.optim.stacks import StackedState
-
-# A larger stack saves no more calls that matter, and its temporaries would add to the peak memory.
-MOST_WEIGHTS = 2**22
-# The statistics read a sketch of each tensor: every n-th weight. These many keep a cosine's error near 0.003.
-SKETCH_OF_MODEL, SKETCH_OF_TENSOR = 100_000, 256
-LONGEST_STRIDE = 41
-SKETCHES = ("previous", "direction", "start", "move")
-
-
-def sketch_stride(size: int, weights: int) -> int:
-    """For a tensor of `size` in a model of so many `weights`."""
-    stride = max(1, min(LONGEST_STRIDE, weights // SKETCH_OF_MODEL, size // SKETCH_OF_TENSOR))
-    # A stride that shares a factor with the shape would meet only some of the columns.
-    while math.gcd(stride, size) > 1:
-        stride += 1
-    return stride
-
-
-def _other_shapes(param: Param, rule: Rule, members: int) -> dict[str, tuple[int, ...]]:
-    """Of the state that is not shaped like the weights, over all ranks."""
-    sketches = [name for name in SKETCHES if param.stride > 1 and name not in rule.buffers]
-    extra = {name: (members, *shape) for name, shape in rule.extra_state().items()}
-    return dict.fromkeys(sketches, (members, -(-param.size // param.stride))) | extra
-
-
-def state_shard(param: Param, rule: Rule, name: str) -> Shard:
-    """How a tensor of a sharded parameter's state is laid out."""
-    assert param.shard is not None
-    shape = _other_shapes(param, rule, 1).get(name)
-    return param.shard if shape is None else param.shard.of_state(shape)
-
-
-def state_shapes(param: Param, rule: Rule, members: int) -> dict[str, tuple[int, ...]]:
-    """All that a bucket keeps for a parameter on this rank."""
-    names = ["previous"] * (not param.sparse) + ["direction"] * (not rule.elementwise)
-    names += ["start", "move"] * param.has_path
-    others, shapes = _other_shapes(param, rule, members), {}
-    for name in (*names, *rule.buffers, *rule.extra_state()):
-        shapes[name] = others.get(name, tuple(param.weight.shape))
-        if param.shard and name in others:
-            shapes[name] = tuple(map(len, state_shard(param, rule, name).place))
-    return shapes
-
-
-def _descend(weight: Tensor, direction: Tensor, rate: Tensor, shrink: Tensor) -> None:
-    weight.mul_(shrink).addcmul_(direction, rate, value=-1)
-
-
-def _descend_masked(weight: Tensor, direction: Tensor, momentum: Tensor, *numbers: Tensor) -> None:
-    rate, shrink, idle_shrink = numbers
-    moved = torch.addcmul(weight * shrink, direction, rate, value=-1)
-    weight.copy_(torch.where(momentum != 0, moved, weight * idle_shrink))
-
-
-def _masks(params: Sequence[Param]) -> tuple[Tensor, ...]:
-    masks = torch._foreach_sign([param.state["momentum"] for param in params])
-    torch._foreach_abs_(masks)
-    return masks
-
-
-def decay_masked(params: Sequence[Param], numbers: np.ndarray, masks: tuple[Tensor, ...] = ()) -> None:
-    """Of one member. It spares idle weights unless the user set the decay, which holds for all `params` or none."""
-    (rates, decays, shrinks), weights = numbers[:3].tolist(), [param.weight for param in params]
-    if params[0].weight_decay is not None:
-        torch._foreach_mul_(weights, shrinks)
-    else:
-        factors = [-rate * decay for rate, decay in zip(rates, decays, strict=True)]
-        torch._foreach_addcmul_(weights, weights, masks or _masks(params), factors)
-
-
-def _keep(kept: Tensor, direction: Tensor, mix: Tensor) -> None:
-    kept.copy_(torch.where(mix > 0, direction, kept))
+from lhopt_env.optim.rules.base import Coefficients, Context, Kernels, Rule, Stack
 
 
 class Bucket:
-    """Its tensors are `[rows, ...]`, with the members of its first parameter first. Each `param.state` views them.
+    """For a single run. Its tensors are `[members, weights]`, and each `param.state` views them.
 
-    Whitening, and a decay that the user did not set, must leave alone the *idle* weights, which have had no gradient.
-    Their momentum is exactly zero.
+    Its parameters have had the same updates, so they differ in no coefficient but the rate and the decay. Whitening,
+    and a decay that the user did not set, leave alone the *idle* weights, whose momentum is still exactly zero.
     """
 
     def __init__(
-        self, rule: Rule, params: Sequence[Param], indices: list[int], members: int, k: Coefficients, kernels: Kernels
+        self, params: Sequence[Param], rules: Sequence[Rule], indices: list[int], members: int, kernels: Kernels
     ) -> None:
-        self.rule, self.indices, self.params = rule, indices, [params[index] for index in indices]
-        self.rows, self._members, self._stride = len(indices) * members, members, self.params[0].stride
-        self.context = Context(k, kernels, lambda: self.stack([param.weight for param in self.params]))
-        first, extra = self.params[0], rule.extra_state()
-        self._own_decay = first.weight_decay is not None
-        decays = not self._own_decay and first.role != "vector"
-        self.may_move_idle_weights = bool(rule.buffers) and not first.sparse and (decays or not rule.elementwise)
-        self.masked = False
-        """Whether this update has to spare idle weights."""
-        self._stacked = StackedState([param.state for param in self.params])
-        self.state, self.is_in_use = self._stacked.tensors, self._stacked.is_in_use
-        for name, shape in state_shapes(first, rule, members).items():
-            row = shape[1:] if name in extra else (math.prod(shape) // members,)
-            self._stacked.add(name, first.weight.new_zeros(self.rows, *row), shape)
+        self.indices, self.params, self._members = indices, [params[index] for index in indices], members
+        self.rules, first = [rules[index] for index in indices], self.params[0]
+        self.rule, self.context = self.rules[0], Context(kernels, self.weights)
+        self.size = sum(param.weight.numel() for param in self.params)
+        self._spares_idle = not self.rule.elementwise or (first.role != "vector" and not first.exact_decay)
+        self._sketches = any(param.stride > 1 for param in self.params)
+        self._flat = FlatState([param.state for param in self.params])
+        self.state, self.is_in_use = self._flat.tensors, self._flat.is_in_use
+        shapes = [state_shapes(param, rule, members) for param, rule in zip(self.params, self.rules, strict=True)]
+        for name in shapes[0]:
+            own = [each[name] for each in shapes]
+            self._flat.add(name, first.weight.new_zeros(members, sum(map(math.prod, own)) // members), own)
+        alike = groupby(range(len(indices)), lambda place: (self.params[place].stacks_with, self.rules[place]))
+        self._stacks = [list(places) for _, places in alike]
+        self.stacks = [[indices[place] for place in places] for places in self._stacks]
+        """The indices, in runs of one shape."""
 
-    def stack(self, tensors: Sequence[Tensor | None]) -> Tensor:
-        """`[rows, weights]` from a tensor for each of its parameters. It may be a view."""
-        if len(tensors) == 1 and tensors[0] is not None:
-            return tensors[0].reshape(self.rows, tensors[0].numel() // self.rows)
-        zeros = torch.zeros_like(self.params[0].weight) if any(tensor is None for tensor in tensors) else None
-        stacked = torch.stack([zeros if tensor is None else tensor for tensor in tensors])  # type: ignore[misc]
-        return stacked.reshape(self.rows, stacked.numel() // self.rows)
+    @property
+    def room(self) -> int:
+        """The numbers that it needs in the workspace."""
+        return 2 * self.size
 
-    def own(self, gradients: Gradients) -> list[Tensor | None]:
-        return [gradients[index] for index in self.indices]
+    def work_in(self, workspace: Tensor) -> None:
+        """Makes, once, all the views that an update needs. Other buckets use the same memory in turn."""
+        self.u, self._mask = workspace[: 2 * self.size].view(2, 1, self.size)
+        self._directions, self._masks = self._by_param(self.u), self._by_param(self._mask)
+        self._make_stacks()
 
-    def sketch(self, stacked: Tensor) -> Tensor:
-        if self._stride == 1:
-            return stacked
-        shard = self.params[0].shard
-        return shard.every(self._stride, stacked) if shard and shard.pieces > 1 else stacked[:, :: self._stride]
+    def _by_param(self, flat: Tensor) -> list[Tensor]:
+        parts = flat.view(-1).split_with_sizes([param.weight.numel() for param in self.params])
+        return [part.view(param.weight.shape) for part, param in zip(parts, self.params, strict=True)]
 
-    def direction(self, gradients: Sequence[Tensor | None]) -> Tensor:
-        """Takes its own gradients into the state, and gives `[rows, weights]` of u."""
-        return self.rule.direction(self.stack(gradients), self.state, self.context)
+    def _make_stacks(self) -> None:
+        if self.rule.elementwise or not self.rule.buffers or self.params[0].pieces > 1:
+            return
+        starts, stacks = dict.fromkeys(self.rule.extra_state(), 0), []
+        for places, x in zip(self._stacks, self.by_stack(self.u), strict=True):
+            rule, x, own = self.rules[places[0]], x.view(-1, *self.params[places[0]].matrix), {}
+            for name, shape in rule.extra_state().items():
+                start, starts[name] = starts[name], starts[name] + len(x) * math.prod(shape)
+                own[name] = self.state[name].view(-1)[start : starts[name]].view(-1, *shape)
+            self._flat.views.append(own)
+            stacks.append(Stack(rule, x, own))
+        self.context.stacks = stacks
 
-    def _keep(self, direction: Tensor) -> None:
-        """Notes u for the statistics, where the state cannot give it again."""
-        if all(self.context.counts):
-            self.state["direction"].copy_(self.sketch(direction))
-        else:
-            self.context.kernels.along_rows(_keep, self.state["direction"], self.sketch(direction), self.context.k.mix)
+    def read_coefficients(self, table: np.ndarray) -> None:
+        self.context.k = Coefficients(*table[:, 0, self.indices[0]].tolist())
 
-    def apply(self, direction: Tensor, numbers: np.ndarray) -> None:
-        """w = shrink w - lr u. `numbers` is the coefficients on the host."""
+    def update(self, gradients: Gradients, table: np.ndarray) -> None:
+        """Takes all of the run's gradients, and its `[coefficients, members, params]`."""
+        self.read_coefficients(table)
+        gradient = self.gradient(gradients) if len(self.params) == 1 else self.u
+        if gradient is self.u:
+            torch._foreach_copy_(self._directions, [gradients[index] for index in self.indices])  # type: ignore[misc]
+        self.rule.direction(self.u, gradient, self.state, self.context)
+        self.descend(table)
+
+    def descend(self, table: np.ndarray) -> None:
+        """w = w - lr (u + weight_decay w)."""
         if not self.rule.elementwise:
-            self._keep(direction)
-        k, weights = self.context.k, [param.weight for param in self.params]
-        if self.masked:
-            self._apply_masked(direction, numbers)
-            return
-        if self._members > 1:
-            self.context.kernels.along_rows(_descend, weights[0], direction, k.lr, k.shrink)
-            return
-        rates, _, shrinks = numbers[:3].tolist()
-        if len(weights) == 1:
-            # Unlike `mul_`, this makes no tensor of its number.
-            weights[0].add_(weights[0], alpha=shrinks[0] - 1).add_(direction.view(weights[0].shape), alpha=-rates[0])
-            return
-        if len(set(rates)) > 1:
-            direction, rates = direction * k.lr, [1]
-        torch._foreach_mul_(weights, shrinks)
-        torch._foreach_add_(weights, self._unstack(direction), alpha=-rates[0])
+            self.state["direction"].copy_(self.sketch(self.u))
+        torch.ne(self.state["momentum"], 0, out=self._mask) if self._spares_idle else self._mask.fill_(1)
+        weights, k = [param.weight for param in self.params], Coefficients(*table[:, 0, self.indices].tolist())
+        if any(decays := [-lr * decay for lr, decay in zip(k.lr, k.weight_decay, strict=True)]):
+            if self.params[0].exact_decay:
+                torch._foreach_mul_(weights, [1 + decay for decay in decays])
+            else:
+                torch._foreach_addcmul_(weights, weights, self._masks, decays)
+        torch._foreach_addcmul_(weights, self._directions, self._masks, [-lr for lr in k.lr])
 
-    def _apply_masked(self, direction: Tensor, numbers: np.ndarray) -> None:
-        k, weights = self.context.k, [param.weight for param in self.params]
-        if self._members > 1:
-            idle_shrink = k.shrink if self._own_decay else torch.ones_like(k.shrink)
-            tensors = (weights[0], direction, self.state["momentum"], k.lr, k.shrink, idle_shrink)
-            self.context.kernels.along_rows(_descend_masked, *tensors)
-            return
-        masks = _masks(self.params)
-        decay_masked(self.params, numbers, masks)
-        torch._foreach_addcmul_(weights, self._unstack(direction), masks, (-numbers[0]).tolist())
+    def flatten(self, tensors: Sequence[Tensor]) -> Tensor:
+        """`[members, weights]` from a tensor for each of its parameters. It may be a view."""
+        if len(self._stacks) > 1:
+            torch._foreach_copy_(self._masks, list(tensors))
+            return self._mask.clone()
+        stacked = tensors[0] if len(tensors) == 1 else torch.stack(list(tensors))
+        return stacked.reshape(self._members, self.size // self._members)
 
-    def _unstack(self, stacked: Tensor) -> tuple[Tensor, ...]:
-        shape = self.params[0].weight.shape
-        return (stacked.view(shape),) if self.rows == 1 else stacked.view(self.rows, *shape).unbind()
+    def weights(self) -> Tensor:
+        return self.flatten([param.weight for param in self.params])
 
-    def update_rows(self, gradient: Tensor) -> None:
-        """Updates only those rows of a table that its sparse gradient has, by an elementwise rule."""
-        param, k, rows = self.params[0], self.context.k, gradient.indices()[0]
-        weight, *buffers = (t.index_select(0, rows) for t in (param.weight, *map(param.state.get, self.rule.buffers)))  # type: ignore[union-attr]
-        state = {name: buffer.view(1, buffer.numel()) for name, buffer in zip(self.rule.buffers, buffers, strict=True)}
-        flat = weight.view(1, weight.numel())
-        _descend(flat, self.rule.direction(gradient.values().reshape(flat.shape), state, self.context), k.lr, k.shrink)
-        param.weight.index_copy_(0, rows, weight)
-        for name, buffer in zip(self.rule.buffers, buffers, strict=True):
-            param.state[name].index_copy_(0, rows, buffer)
+    def gradient(self, gradients: Gradients) -> Tensor:
+        """Its parameters all have one, or none has."""
+        return self.flatten([gradients[index] for index in self.indices])  # type: ignore[misc]
+
+    def by_stack(self, flat: Tensor) -> list[Tensor]:
+        """A flat tensor, or its sketch, as `[parameters * members, values]` for each of the `stacks`."""
+        if len(self._stacks) == 1:
+            rows = len(self.params) * self._members
+            return [flat.view(rows, flat.numel() // rows)]
+        firsts, whole = [self.params[places[0]] for places in self._stacks], flat.numel() == self.size
+        widths = [first.size if whole else -(-first.size // first.stride) for first in firsts]
+        parts = flat.split_with_sizes([len(each) * width for each, width in zip(self._stacks, widths, strict=True)], 1)
+        return [part.view(len(places), -1) for part, places in zip(parts, self._stacks, strict=True)]
+
+    def sketch(self, flat: Tensor) -> Tensor:
+        """The values that the statistics read. They are gathered once, since a strided view misses the cache."""
+        if not self._sketches:
+            return flat
+        parts = []
+        for places, rows in zip(self._stacks, self.by_stack(flat), strict=True):
+            shard, stride = self.params[places[0]].shard, self.params[places[0]].stride
+            parts.append((shard.every(stride, rows) if shard and shard.pieces > 1 else rows[:, ::stride]).flatten())
+        found = torch.cat(parts)
+        return found.view(self._members, len(found) // self._members)
+
+    def dot_products(self, products: DotProducts, flats: Sequence[Tensor]) -> Tensor:
+        """`[parameters * members, pairs]`."""
+        by_stack = zip(*map(self.by_stack, flats), strict=True)
+        return torch.cat([self.context.kernels.along_rows(products, *parts) for parts in by_stack])
 
     def last_direction(self) -> Tensor:
         """A sketch of u of the last update."""
@@ -192,24 +148,119 @@ class Bucket:
         return self.rule.last_direction({n: self.sketch(self.state[n]) for n in self.rule.buffers}, self.context)
 
 
-def in_stacks(params: Sequence[Param], kinds: Mapping[int, Hashable]) -> list[list[int]]:
-    """The indices of `kinds`, in lists of one kind that are small enough to stack."""
-    groups: dict[Hashable, list[list[int]]] = {}
-    for index, kind in kinds.items():
-        lists = groups.setdefault(kind, [[]])
-        if lists[-1] and (len(lists[-1]) + 1) * params[index].size > MOST_WEIGHTS:
-            lists.append([])
-        lists[-1].append(index)
-    return [indices for lists in groups.values() for indices in lists]
+class FusedBucket(Bucket):
+    """Large tensors under Adam, for which torch's fused kernel needs half the passes over memory."""
+
+    @property
+    def room(self) -> int:
+        """It takes this many weights at a time. On a CPU they then stay in the cache between its three passes."""
+        return min(self.size, CACHED_WEIGHTS if self.params[0].weight.is_cpu else MOST_WEIGHTS)
+
+    def work_in(self, workspace: Tensor) -> None:
+        self.u = workspace[: self.room]
+
+    def update(self, gradients: Gradients, table: np.ndarray) -> None:
+        for index, param in zip(self.indices, self.params, strict=True):
+            # The kernel walks its tensors' memory in step.
+            weight, k = param.weight.contiguous(), Coefficients(*table[:, 0, index].tolist())
+            four: list[Any] = [weight, gradients[index], param.state["momentum"], param.state["variance"]]
+            for parts in zip(*(tensor.reshape(-1).split(len(self.u) or 1) for tensor in four), strict=True):
+                self._fused(k, *parts)
+            if weight is not param.weight:
+                param.weight.copy_(weight)
+
+    def _fused(self, k: Coefficients, weight: Tensor, gradient: Tensor, momentum: Tensor, variance: Tensor) -> None:
+        # The kernel cannot mask its decay. Where the weights shrink afterwards, the update shrinks with them.
+        scratch, later = self.u[: len(weight)], k.lr * k.weight_decay * self._spares_idle
+        torch._fused_adamw_(
+            [weight],
+            # Its own scaling would overwrite the user's gradient.
+            [torch.mul(gradient, k.scale, out=scratch)],
+            [momentum],
+            [variance],
+            [],
+            # At so late a step its own corrections are 1, and ours go into the rate and epsilon.
+            [_late_step(weight.device)],
+            lr=k.lr * k.adam_gain / (1 - later or 1),
+            beta1=1 - k.mix,
+            beta2=1 - k.mix_two,
+            weight_decay=0 if later else k.weight_decay / k.adam_gain,
+            eps=k.eps,
+            amsgrad=False,
+            maximize=False,
+        )
+        if later:
+            weight.addcmul_(weight, torch.ne(momentum, 0, out=scratch), value=-later)
 
 
-def group(params: Sequence[Param], rules: Sequence[Rule], chosen: Sequence[int], members: int) -> list[list[int]]:
-    """The `chosen` indices, in lists that can share a bucket."""
-    kinds: dict[int, Hashable] = {}
-    for index in chosen:
-        param, weight = params[index], params[index].weight
-        alone = members > 1 or param.sparse or (param.shard is not None and param.matrices > 1)
-        shape = param.shard.layout if param.shard else weight.shape
-        decay = (param.weight_decay is None, param.role == "vector")
-        kinds[index] = index if alone else (rules[index], shape, param.matrices, weight.dtype, weight.device, decay)
-    return in_stacks(params, kinds)
+@cache
+def _late_step(device: torch.device) -> Tensor:
+    return torch.full((), 1e9, dtype=torch.float32, device=device)
+
+
+class SparseBucket(Bucket):
+    """One table under an elementwise rule. Only the rows that its sparse gradient has are updated."""
+
+    room = 0
+
+    def work_in(self, workspace: Tensor) -> None:
+        pass
+
+    def update(self, gradients: Gradients, table: np.ndarray) -> None:
+        self.read_coefficients(table)
+        (param,), k, gradient = self.params, self.context.k, gradients[self.indices[0]]
+        assert gradient is not None
+        rows, u = gradient.indices()[0], torch.empty_like(gradient.values())
+        state = {name: param.state[name].index_select(0, rows) for name in self.rule.buffers}
+        self.rule.direction(u, gradient.values(), state, self.context)
+        moved = param.weight.index_select(0, rows).mul_(1 - k.lr * k.weight_decay).add_(u, alpha=-k.lr)
+        param.weight.index_copy_(0, rows, moved)
+        for name, buffer in state.items():
+            param.state[name].index_copy_(0, rows, buffer)
+
+
+class PopulationBucket(Bucket):
+    """One parameter of every member."""
+
+    @property
+    def room(self) -> int:
+        return self.size
+
+    def work_in(self, workspace: Tensor) -> None:
+        self.u = workspace[: self.room].view(self._members, self.size // self._members)
+        self._make_stacks()
+
+    def read_coefficients(self, table: np.ndarray) -> None:
+        """The updater has written them to the tensors of `context.k`, for all buckets at once."""
+
+    def update(self, gradients: Gradients, table: np.ndarray) -> None:
+        (param,), k, along_rows = self.params, self.context.k, self.context.kernels.along_rows
+        self.rule.direction(self.u, gradients[self.indices[0]], self.state, self.context)  # type: ignore[arg-type]
+        if not self.rule.elementwise:
+            along_rows(_keep, self.state["direction"], self.sketch(self.u), k.mix)
+        if self._spares_idle:
+            descend = _descend_and_decay_all if param.exact_decay else _descend_masked
+            along_rows(descend, param.weight, self.u, self.state["momentum"], k.lr, k.weight_decay)
+        else:
+            along_rows(_descend, param.weight, self.u, k.lr, k.weight_decay)
+
+
+def _keep(kept: Tensor, u: Tensor, mix: Tensor) -> None:
+    kept.copy_(torch.where(mix > 0, u, kept))
+
+
+def _mask(momentum: Tensor) -> Tensor:
+    """As floats, since a product with booleans is several times slower."""
+    return momentum.sign().abs_()
+
+
+def _descend(weight: Tensor, u: Tensor, lr: Tensor, decay: Tensor) -> None:
+    weight.addcmul_(u.addcmul(weight, decay), lr, value=-1)
+
+
+def _descend_masked(weight: Tensor, u: Tensor, momentum: Tensor, lr: Tensor, decay: Tensor) -> None:
+    weight.addcmul_(u.addcmul(weight, decay).mul_(_mask(momentum)), lr, value=-1)
+
+
+def _descend_and_decay_all(weight: Tensor, u: Tensor, momentum: Tensor, lr: Tensor, decay: Tensor) -> None:
+    _descend(weight, _mask(momentum).mul_(u), lr, decay)

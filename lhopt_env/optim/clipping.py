@@ -59,12 +59,12 @@ class Clipper:
     def clip(
         self, gradients: Gradients, scale: np.ndarray, norms: np.ndarray, due: np.ndarray, limits: np.ndarray
     ) -> tuple[Gradients, np.ndarray]:
-        """Clips `scale * gradients`, whose norms are `norms`. Gives gradients, and `[members, params]` factors on them.
+        """Clips `scale * gradients`, whose norms are `norms`. Gives gradients, and factors on them.
 
-        A scope may have a limit of its own, but the norm is always the whole gradient's.
+        Those broadcast to `[members, params]`: a scope may have its own limit, though the norm is the whole gradient's.
         """
         if self._kind == "outliers":
-            factors, clipped = self._cut_outliers(norms, due, limits)
+            factors, clipped = self._cut_outliers(norms, due)
         elif self._kind == "normalise":
             factors, clipped = self._normalise(norms, due, limits)
         else:
@@ -76,17 +76,17 @@ class Clipper:
         self.state.window_clipped += due & clipped
         return gradients, factors * scale[:, None]
 
-    def _cut_outliers(self, norms: np.ndarray, due: np.ndarray, limits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _cut_outliers(self, norms: np.ndarray, due: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if len(norms) == 1 and (norm := norms.item()) > SMALLEST_NORM:
             state, one = self.state, self.outliers.admit_one(norm)
             state.log_norm[0] += NORM_MIX * (math.log(one) - state.log_norm.item())
             state.correction[0] += NORM_MIX * (1 - state.correction.item())
-            return np.full(limits.shape, one / norm / (self.outliers.state.unit.item() or 1)), norms > one
+            return np.array([[one / norm / (self.outliers.state.unit.item() or 1)]]), norms > one
         rows, norms = due & (norms > 0), np.maximum(norms, SMALLEST_NORM)
         admitted = self.outliers.admit(norms, rows)
         self._follow(admitted, rows)
         factors = admitted / norms / self.outliers.unit * due
-        return factors[:, None].repeat(limits.shape[1], 1), admitted < norms
+        return factors[:, None], admitted < norms
 
     def _normalise(self, norms: np.ndarray, due: np.ndarray, limits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         norms = np.maximum(norms, SMALLEST_NORM)

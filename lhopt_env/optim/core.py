@@ -20,6 +20,7 @@ from lhopt_env.optim.control.hyperparameters import Hyperparameters
 from lhopt_env.optim.gradients import Accumulator, gradient_norms, sharded_norms, zero_rows
 from lhopt_env.optim.heuristics.base import Evidence, Heuristic
 from lhopt_env.optim.invalid.counts import InvalidSteps
+from lhopt_env.optim.native.library import usual_norm
 from lhopt_env.optim.params import (
     USUAL_RMS,
     Gradients,
@@ -83,52 +84,48 @@ class InnerOptimizer:
 
         A caller that has their `norms` already, or knows better than this rank, gives them. NaN makes a step invalid.
         """
-        clock, accumulator = self.clock, self.accumulator
         with torch.no_grad(), without_autocast(self.params[0].weight.device):
-            clock.count_step(active)
+            self.clock.count_step(active)
             gradients, norms, valid = self._check(gradients, active, norms)
-            # The statistics set a gradient against the state from before it.
             self.trends.add_step(valid, norms, losses)
             moving = self._with_direction(valid, norms)
-            self._sample(gradients, norms, active, moving)
-            due, accumulating = self._due(active, valid)
-            if accumulating and _some(valid):
-                accumulator.add(gradients, valid)
-            if _some(due):
-                scale = self._ones
-                if accumulating:
-                    sums, scale = accumulator.sums()
-                    gradients = self.updater.admit(sums)
-                    norms = scale * self.norms(gradients)[0]
-                    moving = self._with_direction(due, norms)
-                if _some(moving):
-                    self._update(gradients, scale, norms, moving)
-                if accumulating:
-                    accumulator.clear(due)
+            if self._steps_to_sample:
+                self._steps_to_sample -= 1
+            else:
+                # The statistics set a gradient against the state from before it.
+                self._sample(gradients, norms, active, moving)
+            if self._accumulating:
+                self._accumulate(gradients, norms, active, valid)
+            elif _some(moving):
+                self._update(gradients, self._ones, norms, moving)
         return valid
+
+    def _plan(self) -> None:
+        """Settles what stays the same until the next decision."""
+        self.updater.plan(self.hyper)
+        self._accumulating = bool(self.accumulator.state.pending.any() or (self.hyper.accumulation > 1).any())
+        self._steps_to_sample = 0
+        self._record_activations()
 
     def _with_direction(self, rows: np.ndarray, norms: np.ndarray) -> np.ndarray:
         """A rule that never learns the scale would go on at full speed after a gradient of zero, so that is none."""
         return rows & (norms > 0) if self.clipper.rescales else rows
 
     def _update(self, gradients: Gradients, scale: np.ndarray, norms: np.ndarray, due: np.ndarray) -> None:
-        clock, values = self.clock, self.hyper.values
+        clock, limits = self.clock, self.hyper.values["grad-norm-clip"]
         if self.average.kept:
             self.average.before_update(due)
-        gradients, scale = self.clipper.clip(gradients, scale, norms, due, values["grad-norm-clip"])
-        rates = self.hyper.applied_rates * clock.schedule()[:, None]
-        self.updater.update(gradients, scale, due, rates, values, self.clipper, clock.state.steps)
+        gradients, scale = self.clipper.clip(gradients, scale, norms, due, limits)
+        self.updater.update(gradients, scale, due, clock.schedule(), self.clipper, clock.state.steps)
         clock.count_update(due)
 
     def norms(self, gradients: Gradients, also: Sequence[Tensor] = ()) -> tuple[np.ndarray, list[np.ndarray]]:
         """`gradient_norms`, over all ranks where the parameters are sharded."""
         if self._shards is not None:
             return sharded_norms(gradients, self._shards, also)
-        if not (unread := self.updater.unread):
-            return gradient_norms(gradients, self.members, self.updater.kernels, also)
-        norms, found = gradient_norms(gradients, self.members, self.updater.kernels, [*also, *unread.values()])
-        self.updater.take_reached(found[len(also) :])
-        return norms, found[: len(also)]
+        if self.updater.is_small and (norm := usual_norm(gradients)) is not None:
+            return np.array([norm]), read(also)
+        return gradient_norms(gradients, self.members, self.updater.kernels, also)
 
     def _check(
         self, gradients: Gradients, active: np.ndarray, norms: np.ndarray | None
@@ -143,30 +140,36 @@ class InnerOptimizer:
         return self.updater.admit(gradients) if count else gradients, norms, valid
 
     def _sample(self, gradients: Gradients, norms: np.ndarray, active: np.ndarray, valid: np.ndarray) -> None:
-        statistics, clock, updater = self.statistics, self.clock, self.updater
-        if _some(statistics.state.paired):
-            if _some(sampled := valid & (clock.steps_to_sample() == 0) & (statistics.state.paired > 0)):
-                values = self.hyper.values
-                mixes = values["momentum"], values["adam-beta-two"]
-                updater.set_coefficients(values, self.clipper, values["lr"], mixes, values["lr"])
-                statistics.sample(updater, self.clipper, gradients, sampled, norms)
-            statistics.unpair(active)
-        if _some(kept := valid & (clock.steps_to_sample(1) == 0)):
-            statistics.keep(updater.buckets, gradients, kept, norms)
+        """A sample takes two steps: the first one's gradient is kept, and the second is measured against it."""
+        statistics, paired, to_keep = self.statistics, self.statistics.state.paired, self.clock.steps_to_sample(1)
+        if _some(sampled := valid & (paired > 0) & (self.clock.steps_to_sample() == 0)):
+            statistics.sample(self.updater, self.clipper, gradients, sampled, norms)
+        paired[active] = 0
+        if _some(kept := valid & (to_keep == 0)):
+            statistics.keep(self.updater.buckets, gradients, kept, norms)
+        self._steps_to_sample = 0 if _some(paired) else max(0, int(min(to_keep.tolist())) - 1)
         self._record_activations()
 
     def _record_activations(self) -> None:
         if self.statistics.activations is not None:
             self.statistics.record_activations(bool((self.clock.steps_to_sample(1) == 0).any()))
 
-    def _due(self, active: np.ndarray, valid: np.ndarray) -> tuple[np.ndarray, bool]:
-        """Who updates at this step, and whether the gradients go through the accumulator."""
-        pending, size = self.accumulator.state.pending, self.hyper.accumulation
-        if not (_some(pending) or _some(size > 1)):
-            return valid, False
-        # A short last accumulation is still applied.
-        due = (valid & (pending + 1 >= size)) | (active & self.clock.is_last() & (pending + valid > 0))
-        return due, bool(_some(pending) or _some(valid & ~due))
+    def _accumulate(self, gradients: Gradients, norms: np.ndarray, active: np.ndarray, valid: np.ndarray) -> None:
+        """Adds the gradients up, and updates the members that have enough. A short last sum is still applied."""
+        accumulator, pending, scale = self.accumulator, self.accumulator.state.pending, self._ones
+        full, last = valid & (pending + 1 >= self.hyper.accumulation), active & self.clock.is_last()
+        due = full | (last & (pending + valid > 0))
+        summing = _some(pending) or _some(valid & ~due)
+        if summing and _some(valid):
+            accumulator.add(gradients, valid)
+        if summing and _some(due):
+            sums, scale = accumulator.sums()
+            gradients = self.updater.admit(sums)
+            norms = scale * self.norms(gradients)[0]
+        if _some(moving := self._with_direction(due, norms)):
+            self._update(gradients, scale, norms, moving)
+        if summing and _some(due):
+            accumulator.clear(due)
 
     def reads_next_gradient(self) -> bool:
         """Whether the next step of a single member needs its gradient for more than adding it to the accumulator."""
@@ -194,14 +197,13 @@ class InnerOptimizer:
             return self.statistics.observe(self.hyper, self.updater, clock.window_schedule, run)
 
     @property
-    def blind(self) -> np.ndarray:
+    def unsampled(self) -> np.ndarray:
         """Where excused steps have so far left no sample to decide on. Moves are dropped there."""
         return (self.invalid.state.excused > 0) & ~self.statistics.sampler.sampled.any(1)
 
     def decide(self, moves: np.ndarray, rows: np.ndarray) -> None:
         """Applies `[members, actions]` log-factors to `rows`, and opens their next window."""
-        moves = moves * (rows & ~self.blind)[:, None]
-        self.updater.check_reached()
+        moves = moves * (rows & ~self.unsampled)[:, None]
         for heuristic in self.heuristics.values():
             heuristic.decide(Evidence(rows, self.statistics.sampler.state.sums, self.clock))
         moving = self.statistics.moving(self.hyper, self.updater) & rows[:, None]
@@ -212,7 +214,7 @@ class InnerOptimizer:
         for part in (self.clock, self.statistics, self.trends, self.clipper, self.invalid):
             part.next_window(rows)
         self.hyper.move(moves, moving)
-        self._record_activations()
+        self._plan()
 
     def report_validation(self, losses: np.ndarray, rows: np.ndarray) -> None:
         """Shows the trackers `[members]` validation losses. Call it before `observe`."""
@@ -222,7 +224,6 @@ class InnerOptimizer:
     def states(self) -> dict[str, State]:
         """All state but the parameters' tensors, by the key that it is saved under."""
         statistics = self.statistics
-        self.updater.take_reached(read(list(self.updater.unread.values())))
         parts: dict[str, Any] = {
             "clock": self.clock,
             "invalid": self.invalid,
@@ -244,7 +245,7 @@ class InnerOptimizer:
         """Works out what follows from `states`, after they were set from outside, and sets what lives in the model."""
         self.clock.refresh()
         self.hyper.refresh()
-        self._record_activations()
+        self._plan()
 
     def start(self, rows: np.ndarray) -> None:
         """Begins a run from the present weights."""

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from lhopt_env.devices import copy_each
-from lhopt_env.optim.buckets import in_stacks
+from lhopt_env.optim.flat_state import FlatState
+from lhopt_env.optim.layout import in_buckets
 from lhopt_env.optim.params import Param, own_values, real_gradient
-from lhopt_env.optim.stacks import StackedState
 
 HALVES = (torch.bfloat16, torch.float16)
 
@@ -27,7 +27,7 @@ class MasterWeights:
         self._stored: dict[int, Tensor] = {}
         """The 16-bit weights of this step."""
         self._kinds: dict[int, Any] = {}
-        self._stacks: list[tuple[list[int], StackedState]] = []
+        self._stacks: list[tuple[list[int], FlatState]] = []
         for index, (parameter, param) in enumerate(zip(parameters, params, strict=True)):
             param.weight = own_values(parameter, param.shard)
             if param.weight is not parameter or parameter.dtype in HALVES:
@@ -56,7 +56,7 @@ class MasterWeights:
         kinds = {index: (stored.shape, stored.dtype, stored.device) for index, stored in self._stored.items()}
         if kinds != self._kinds or not all(stack.is_in_use() for _, stack in self._stacks):
             self._kinds = kinds
-            self._stacks = [(indices, self._stack(indices)) for indices in in_stacks(self._params, kinds)]
+            self._stacks = [(indices, self._stack(indices)) for indices in in_buckets(self._params, kinds)]
         for indices, stack in self._stacks:
             masters, stored = stack.tensors["master"], torch.stack([self._stored[index] for index in indices])
             # A weight that the user has loaded or clamped since the last step is taken as it is.
@@ -69,10 +69,12 @@ class MasterWeights:
                 if gradients[index] is not None and gradients[index].is_sparse:
                     gradients[index] = gradients[index].float()
 
-    def _stack(self, indices: list[int]) -> StackedState:
+    def _stack(self, indices: list[int]) -> FlatState:
         params = [self._params[index] for index in indices]
-        stack = StackedState([param.state for param in params])
-        stack.add("master", torch.stack([param.weight for param in params]).float(), params[0].weight.shape)
+        stack = FlatState([param.state for param in params])
+        stack.add(
+            "master", torch.stack([param.weight for param in params]).float(), [param.weight.shape for param in params]
+        )
         return stack
 
     def write(self) -> None:

@@ -59,14 +59,14 @@ class Outliers:
         """Takes the positive `[members]` norms of `rows`. Returns them, with the typical norm for an outlier's."""
         state = self.state
         numbers = (state.count, state.peak, state.highest, state.unit, state.mean_square)
-        leaving, admitted = state.recent[:, 0].copy(), norms.copy()
-        state.recent[rows] = np.column_stack([state.recent[:, 1:], norms])[rows]
+        leaving, admitted, chosen = state.recent[:, 0].copy(), norms.copy(), slice(None) if rows.all() else rows
+        state.recent[chosen, :-1], state.recent[chosen, -1] = state.recent[chosen, 1:], norms[chosen]
         ordered = np.sort(state.recent)
         # The lower median, so that the second gradient already overrules a huge first one.
         middle = -1 - np.minimum(state.count + 1, RECENT).astype(int) // 2
         given = (norms, leaving, ordered[np.arange(len(rows)), middle], ordered[:, -2], *numbers)
-        for array, values in zip((admitted, *numbers), self._next(ARRAYS, *(x[rows] for x in given)), strict=True):
-            array[rows] = values
+        for array, values in zip((admitted, *numbers), self._next(ARRAYS, *(x[chosen] for x in given)), strict=True):
+            array[chosen] = values
         return admitted
 
     def admit_one(self, norm: float) -> float:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -42,6 +43,8 @@ class Param:
     """A starting rate of its own."""
     weight_decay: float | None = None
     """A weight decay of its own, which no action moves."""
+    exact_decay: bool = False
+    """Whether the user set its decay. That then reaches idle weights too, as it does in torch."""
     decays: bool = True
     """Whether the weight decay of its group reaches it."""
     trainable: bool = True
@@ -49,6 +52,8 @@ class Param:
     shard: Shard | None = None
     matrices: int = 1
     """More than one for a stack of matrices, such as `[experts, in, out]`."""
+    whitened: bool | None = None
+    """Whether Shampoo whitens it, where that does not follow from its shape."""
     sparse: bool = False
     """Whether only the rows that have a gradient are updated."""
     stride: int = 1
@@ -65,6 +70,11 @@ class Param:
         """Rows and columns, with a convolution kernel flattened per output channel."""
         rows = next((length for length in self.shape[self.matrices > 1 :] if length > 1), 1)
         return rows, self.size // rows // self.matrices
+
+    @cached_property
+    def stacks_with(self) -> tuple[Any, ...]:
+        """Parameters that agree in this can be stacked."""
+        return self.shape, self.matrices, self.shard and self.shard.layout
 
     @property
     def sketch_scale(self) -> float:

@@ -20,11 +20,6 @@ class PathState(State):
     """The weight of all samples in the sampler's sums."""
 
 
-def _position(bucket: Bucket) -> torch.Tensor:
-    """A sketch of the weights. It is gathered once, since each pass over a strided view misses the cache."""
-    return bucket.sketch(bucket.context.weights()).contiguous()
-
-
 class Paths:
     def __init__(self, params: Sequence[Param], members: int, wanted: bool, shards: Shards | None) -> None:
         self._members, self.wanted, self._shards = members, wanted, shards
@@ -37,7 +32,12 @@ class Paths:
         marked = self.state.marked
         found = np.zeros((*marked.shape, 5))
         if buckets:
-            rows = [move_products(_position(b), b.state["start"], b.state["move"]) for b in buckets]
+            rows = []
+            for bucket in buckets:
+                now = bucket.sketch(bucket.weights())
+                rows.append(
+                    bucket.dot_products(move_products, [now, now - bucket.state["start"], bucket.state["move"]])
+                )
             order = [index for bucket in buckets for index in bucket.indices]
             scales = np.array([param.sketch_scale for bucket in buckets for param in bucket.params])
             products = np.concatenate(read(rows)).reshape(len(order), self._members, 5) * scales[:, None, None]
@@ -48,7 +48,7 @@ class Paths:
 
     def next_window(self, buckets: Sequence[Bucket], members: np.ndarray) -> None:
         for bucket in buckets if self.wanted else ():
-            start, move, now = bucket.state["start"], bucket.state["move"], _position(bucket)
+            start, move, now = bucket.state["start"], bucket.state["move"], bucket.sketch(bucket.weights())
             if members.all():
                 torch.sub(now, start, out=move)
                 start.copy_(now)

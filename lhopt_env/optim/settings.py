@@ -22,8 +22,6 @@ class OptimSettings(PolicySettings):
     """The budget that each update uses up, in micro-batches."""
     open_ended: bool = False
     """Hide the budget from the schedule and the agent. There is no cool-down, and the averaged weights are judged."""
-    quick_start: bool = True
-    """Warm up and take the first decisions of a run of over 4,000 steps as early as in a run of 4,000."""
     max_consecutive_invalid: int = Field(10, ge=0)
     """Invalid steps in a row that are skipped. One more ends the run."""
     debug: bool = False

@@ -1,7 +1,8 @@
 """Feeds the sampler from the optimiser's buckets, and makes the observation."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
+from itertools import starmap
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,11 +16,12 @@ from lhopt_env.observers.shards import Shards
 from lhopt_env.observers.state import State, entry
 from lhopt_env.observers.statistics import ratio
 from lhopt_env.observers.summaries import KINDS, Summaries
-from lhopt_env.observers.sums import Sums, dot_products
+from lhopt_env.observers.sums import Sums, dot_products, optional_sums
 from lhopt_env.observers.trackers import Snapshot
-from lhopt_env.optim.buckets import Bucket, sketch_stride
+from lhopt_env.optim.buckets import Bucket
 from lhopt_env.optim.clipping import Clipper
 from lhopt_env.optim.control.hyperparameters import Hyperparameters
+from lhopt_env.optim.layout import sketch_stride
 from lhopt_env.optim.params import SMALLEST_TABLE, USUAL_RMS, Gradients, Param, membership, trainable_size, typical
 from lhopt_env.optim.paths import Paths
 from lhopt_env.optim.settings import OptimSettings
@@ -29,6 +31,8 @@ from lhopt_env.policy.settings import ROLES, observation_layout, summary_fields
 _GG, _MM, _GM = map(Sums._fields.index, ("gg", "mm", "gm"))
 # The first hidden matrix counts as if its weights were at most this many times as large as the others'.
 LARGEST_INPUT = 4
+# The weight that earlier samples keep at each decision. More is smoother, and slower to react.
+MEMORY = 0.5
 
 
 class PairState(State):
@@ -48,7 +52,7 @@ class Statistics:
         model: nn.Module | None,
         shards: Shards | None,
     ) -> None:
-        self._params, self._members, self._settings = params, members, settings
+        self._params, self._members, self._settings, self._needs = params, members, settings, settings.needs
         self.layout, kinds = observation_layout(settings), [kind for kind in KINDS if kind in settings.needs]
         if kinds and shards is not None:
             raise ValueError(
@@ -62,7 +66,7 @@ class Statistics:
         self._usual_rms = np.array([param.usual_rms for param in params])
         self._role_sizes = np.array([membership(params, role) * [param.size for param in params] for role in ROLES])
         sizes = [param.size for param in params]
-        self.sampler = Sampler(sizes, members, settings.needs, settings.variance_threshold, shards)
+        self.sampler = Sampler(sizes, members, self._needs, shards)
         self.summaries = Summaries(members, kinds, self._scopes, summary_fields(settings), settings.summaries)
         self.state = PairState(members)
         self.activations = None
@@ -76,37 +80,37 @@ class Statistics:
         """Keeps the gradients of `rows` for the next sample."""
         chosen = None if rows.all() else upload(rows, self._params[0].weight.device)[:, None]
         for bucket in buckets:
-            own, first = bucket.own(gradients), bucket.params[0]
-            if not first.sparse:
-                previous, now = bucket.state["previous"], bucket.sketch(bucket.stack(own))
-                previous.copy_(now if chosen is None else torch.where(chosen, now, previous))
-            elif own[0] is None:
-                first.state.pop("previous", None)
+            first, gradient = bucket.params[0], gradients[bucket.indices[0]]
+            if gradient is None:
+                first.state.pop("previous", None) if first.sparse else bucket.state["previous"].zero_()
+            elif first.sparse:
+                first.state["previous"] = gradient.clone()
             else:
-                first.state["previous"] = own[0].clone()
+                previous, now = bucket.state["previous"], bucket.sketch(bucket.gradient(gradients))
+                previous.copy_(now if chosen is None else torch.where(chosen, now, previous))
         self.state.paired[rows], self.state.previous_norm[rows] = 1, norms[rows]
 
-    def unpair(self, rows: np.ndarray) -> None:
-        self.state.paired[rows] = 0
-
-    def _samples(self, updater: Updater, gradients: Gradients) -> Iterator[Sample]:
-        for bucket in updater.buckets:
-            own, first = bucket.own(gradients), bucket.params[0]
-            if first.sparse and own[0] is not None:
-                yield _sample_of_rows(bucket, own[0])
-            elif any(gradient is not None for gradient in own):
-                g, w = bucket.sketch(bucket.stack(own)), bucket.sketch(bucket.context.weights())
-                five = (g, bucket.state["previous"], updater.momentum(bucket), bucket.last_direction(), w)
-                yield Sample(bucket.indices, [tensor.contiguous() for tensor in five], first.size, first.sketch_scale)
+    def _sample(self, bucket: Bucket, five: Sequence[Tensor]) -> Sample:
+        params, threshold = bucket.params, self._settings.variance_threshold
+        sums = bucket.dot_products(dot_products, five)
+        if not self._needs.isdisjoint(Sums._fields):
+            by_stack = zip(*map(bucket.by_stack, five), strict=True)
+            more = [torch.cat(optional_sums(parts, self._needs, threshold), 1) for parts in by_stack]
+            sums = torch.cat([sums, torch.cat(more)], 1)
+        if params[0].sparse:
+            return Sample(bucket.indices, sums, [five[0].numel()], [1])
+        return Sample(bucket.indices, sums, [param.size for param in params], [param.sketch_scale for param in params])
 
     def sample(
         self, updater: Updater, clipper: Clipper, gradients: Gradients, rows: np.ndarray, norms: np.ndarray
     ) -> None:
         """Adds this step to the statistics of `rows`, before the gradients are used."""
-        samples = self._samples(updater, gradients)
-        kept = list(samples) if self.summaries.kinds else []
-        sums = self.sampler.measure(kept or samples, partial(updater.kernels.along_rows, dot_products))
-        sums[:, [gradient is None for gradient in gradients]] = 0
+        updater.ready_for_sample(clipper)
+        present = [bucket for bucket in updater.buckets if gradients[bucket.indices[0]] is not None]
+        tensors: Iterable[Any] = ((bucket, _five(updater, bucket, gradients)) for bucket in present)
+        # Summaries need every tensor at once, and the sums only one bucket's.
+        tensors = list(tensors) if self.summaries.kinds else tensors
+        sums = self.sampler.measure(starmap(self._sample, tensors))
         # Correcting the two sums spares a pass over the momentum.
         correction = np.maximum(updater.state.correction, 1e-4) / clipper.unit[:, None]
         sums[..., _MM] /= correction**2
@@ -118,20 +122,19 @@ class Statistics:
             sums, np.where(clipper.state.correction, np.maximum(clipper.running_norm, largest / 4), largest), rows
         )
         self.paths.state.samples += rows
-        if kept:
-            self._summarise(kept, gradients, rows)
+        if self.summaries.kinds:
+            self._summarise(tensors, rows)
 
-    def _summarise(self, samples: Sequence[Sample], gradients: Gradients, rows: np.ndarray) -> None:
+    def _summarise(self, sampled: Iterable[tuple[Bucket, Sequence[Tensor]]], rows: np.ndarray) -> None:
         outputs = self.activations.take() if self.activations else {}
         tensors: dict[str, dict[int, Tensor]] = {kind: {} for kind in KINDS}
-        for indices, (g, _, _, u, w), *_ in samples:
-            for index, *three in zip(indices, *(tensor.split(self._members) for tensor in (w, u, g)), strict=True):
-                param = self._params[index]
-                for kind, tensor in zip(
-                    KINDS, (*three, outputs.get(param.module) if param.names else None), strict=True
-                ):
-                    if tensor is not None and gradients[index] is not None:
-                        tensors[kind][index] = tensor
+        for bucket, (g, _, _, u, w) in sampled:
+            for kind, flat in zip(KINDS, (w, u, g), strict=False):
+                own = (part for stack in bucket.by_stack(flat) for part in stack.split(self._members))
+                tensors[kind].update(zip(bucket.indices, own, strict=True))
+            for index, param in zip(bucket.indices, bucket.params, strict=True):
+                if param.names and param.module in outputs:
+                    tensors["activations"][index] = outputs[param.module]
         self.summaries.add(tensors, rows)
 
     def record_activations(self, wanted: bool) -> None:
@@ -141,8 +144,8 @@ class Statistics:
             self.activations.recording = wanted
 
     def next_window(self, rows: np.ndarray) -> None:
-        self.sampler.forget(rows, self._settings.statistics_memory)
-        self.paths.state.samples[rows] *= self._settings.statistics_memory
+        self.sampler.forget(rows, MEMORY)
+        self.paths.state.samples[rows] *= MEMORY
         self.summaries.next_window(rows)
 
     def _moves(self, hyper: Hyperparameters, updater: Updater, schedule: np.ndarray) -> np.ndarray:
@@ -167,7 +170,7 @@ class Statistics:
         """`[members, entries]`."""
         settings, sampler, scopes, added_ww = self._settings, self.sampler, self._scopes, np.zeros(1)
         sums = sampler.state.sums
-        if settings.stand_ins:
+        if settings.fallback_roles:
             roles = (self._role_sizes > 0) & sampler.sampled.any(0)
             leading = roles[roles.any(1).argmax()]
             scopes = np.where(np.array(settings.scopes) == "hidden", leading[:, None], scopes)
@@ -217,7 +220,15 @@ class Statistics:
         return sums
 
 
-def _sample_of_rows(bucket: Bucket, gradient: Tensor) -> Sample:
+def _five(updater: Updater, bucket: Bucket, gradients: Gradients) -> Sequence[Tensor]:
+    """Sketches of g, p, m, u and w."""
+    if bucket.params[0].sparse:
+        return _five_of_rows(bucket, gradients[bucket.indices[0]])
+    g, w = bucket.sketch(bucket.gradient(gradients)), bucket.sketch(bucket.weights())
+    return g, bucket.state["previous"], updater.momentum(bucket), bucket.last_direction(), w
+
+
+def _five_of_rows(bucket: Bucket, gradient: Any) -> Sequence[Tensor]:
     """Of a table with sparse gradients: only the rows that either of the two steps touched."""
     param = bucket.params[0]
     pair = [gradient, param.state["previous"].coalesce() if "previous" in param.state else gradient * 0]
@@ -226,4 +237,4 @@ def _sample_of_rows(bucket: Bucket, gradient: Tensor) -> Sample:
     w = param.weight.index_select(0, rows)
     g, p = (torch.zeros_like(w).index_copy_(0, torch.searchsorted(rows, x.indices()[0]), x.values()) for x in pair)
     five = (g, p, state["momentum"], bucket.rule.last_direction(state, bucket.context), w)
-    return Sample(bucket.indices, [tensor.flatten()[None] for tensor in five], w.numel())
+    return [tensor.flatten()[None] for tensor in five]

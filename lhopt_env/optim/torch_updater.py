@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 from lhopt_env.devices import upload_as
 from lhopt_env.optim.buckets import Bucket
 from lhopt_env.optim.params import Gradients, Param
-from lhopt_env.optim.rules.base import PLAIN, Rule
+from lhopt_env.optim.rules.base import PLAIN, Coefficients, Rule
 from lhopt_env.optim.settings import OptimSettings
 from lhopt_env.optim.updater import Updater
 
@@ -49,7 +49,7 @@ class TorchUpdater(Updater):
 
     def __init__(self, params: Sequence[Param], settings: OptimSettings) -> None:
         super().__init__(params, 1, settings, PLAIN)
-        # The optimiser is given stand-ins, so that the user's gradients and 16-bit weights are left as they are.
+        # The optimiser is given proxies, so that the user's gradients and 16-bit weights are left as they are.
         self._proxies = {
             i: torch.nn.Parameter(p.weight.detach()) for i, p in enumerate(params) if p.is_float and p.size
         }
@@ -64,13 +64,13 @@ class TorchUpdater(Updater):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "TorchUpdater":
         twin = memo[id(self)] = copy.copy(self)
-        vars(twin).update(copy.deepcopy(vars(twin), memo))
+        twin.__setstate__(copy.deepcopy(vars(twin), memo))
         # torch's copy of an optimiser drops the attributes that a subclass has added.
         vars(twin.optimizer).update(copy.deepcopy(vars(self.optimizer), memo))
         return twin
 
-    def _choose_rules(self) -> list[Rule]:
-        return [Outside()] * len(self._params)
+    def rule_of(self, param: Param, whitened: bool | None = None) -> Rule:
+        return Outside()
 
     def _set(self, group: dict[str, Any], values: dict[str, float]) -> None:
         first, second = 1 - values["momentum"], 1 - values["adam-beta-two"]
@@ -84,23 +84,25 @@ class TorchUpdater(Updater):
         group |= {key: value for key, value in wanted.items() if isinstance(group.get(key), int | float)}
 
     def update(
-        self, gradients: Gradients, scale: np.ndarray, due: np.ndarray, rates: np.ndarray, values: Any, *unused: Any
+        self, gradients: Gradients, scale: np.ndarray, due: np.ndarray, schedule: np.ndarray, *unused: Any
     ) -> None:
-        # The statistics correct the momentum's bias by this.
-        self.state.correction += values["momentum"] * (1 - self.state.correction)
+        self._count(due, scale, schedule)
+        k, values = Coefficients(*self._table[:, 0]), self._values
         groups = {group["params"][0]: group for group in self.optimizer.param_groups}
         for index, proxy in self._proxies.items():
             proxy.data, gradient = self._params[index].weight.detach(), gradients[index]
-            proxy.grad = None if gradient is None else gradient * scale[0, index]
+            proxy.grad = None if gradient is None else gradient * k.scale[index]
             if proxy in groups:
-                groups[proxy]["lr"] = float(rates[0, index])
+                groups[proxy]["lr"] = float(k.lr[index])
                 self._set(groups[proxy], {name: float(value[0, index]) for name, value in values.items()})
-        before = [bucket.sketch(bucket.context.weights()).clone() for bucket in self.buckets]
+        before = [bucket.sketch(bucket.weights()).clone() for bucket in self.buckets]
         self.optimizer.step()
         self.optimizer.zero_grad()
         for bucket, old in zip(self.buckets, before, strict=True):
-            rate = upload_as(np.maximum(rates[0, bucket.indices, None], 1e-30), old)
-            bucket.state["direction"].copy_(old.sub_(bucket.sketch(bucket.context.weights())).div_(rate))
+            moves = bucket.by_stack(old.sub_(bucket.sketch(bucket.weights())))
+            for indices, move in zip(bucket.stacks, moves, strict=True):
+                move.div_(upload_as(np.maximum(k.lr[indices, None], 1e-30), old))
+            bucket.state["direction"].copy_(old)
 
     def momentum(self, bucket: Bucket) -> Tensor:
         states = [self.optimizer.state.get(self._proxies[index], {}) for index in bucket.indices]
@@ -109,7 +111,8 @@ class TorchUpdater(Updater):
         found = [
             s["momentum_buffer"] * mix if s.get("momentum_buffer") is not None else s.get("exp_avg") for s in states
         ]
-        return bucket.sketch(bucket.stack(found))
+        pairs = zip(found, bucket.params, strict=True)
+        return bucket.sketch(bucket.flatten([torch.zeros_like(p.weight) if m is None else m for m, p in pairs]))
 
     def continue_from(self, earlier: Any) -> None:
         self._take(earlier.state_dict())

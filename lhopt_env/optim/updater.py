@@ -1,28 +1,27 @@
-"""Runs the update rules: works out their coefficients, takes their directions and applies them."""
+"""Runs the update rules: works out each update's coefficients, and hands them to the buckets."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from lhopt_env.devices import upload_as
 from lhopt_env.observers.ranks import Ranks
 from lhopt_env.observers.state import State, entry
-from lhopt_env.optim.buckets import Bucket, decay_masked, group
+from lhopt_env.optim.buckets import Bucket
 from lhopt_env.optim.clipping import Clipper
-from lhopt_env.optim.distributed.division import Division, divide
+from lhopt_env.optim.control.hyperparameters import Hyperparameters
+from lhopt_env.optim.grouping import Grouping, is_small, kind_of
 from lhopt_env.optim.params import Gradients, Param, trainable_size
 from lhopt_env.optim.rules import rule_for
-from lhopt_env.optim.rules.adam import Adam, fused_update
+from lhopt_env.optim.rules.adam import Adam
 from lhopt_env.optim.rules.base import Coefficients, Kernels, Rule
 from lhopt_env.optim.settings import OptimSettings
 
 SMALLEST_EPS = 1e-30
-# One call of the fused kernel has one rate. More tensors than these with rates of their own are quicker as a stack,
-# unless each is so large that its call costs less than the stack's further passes over it.
-MOST_FUSED_CALLS, LARGE_TENSOR = 4, 2**15
+# Parameters that differ in one of these cannot share a bucket.
+_SHARED = ("momentum", "adam-beta-two", "adam-eps", "grad-norm-clip")
 
 
 class UpdaterState(State):
@@ -31,8 +30,8 @@ class UpdaterState(State):
     """1 - the product of all betas so far."""
     correction_two: np.ndarray = entry("params")
     next_refresh: np.ndarray = entry("params")
-    reached: np.ndarray = entry("params")
-    """Whether every weight is known to have had a gradient."""
+    history: np.ndarray = entry("params")
+    """A label. Parameters that share it have so far had the same updates, with the same betas."""
 
 
 class Updater:
@@ -40,37 +39,119 @@ class Updater:
 
     def __init__(self, params: Sequence[Param], members: int, settings: OptimSettings, kernels: Kernels) -> None:
         self._params, self._members, self._settings, self.kernels = params, members, settings, kernels
-        self.rules = self._choose_rules()
-        self._root_size = trainable_size(params) ** 0.5
-        self.state = UpdaterState(members, params=len(params))
-        self.buckets: list[Bucket] = []
-        self.unread: dict[tuple[int, ...], Tensor] = {}
-        """What `check_reached` has found. It waits on the device for the next step's transfer."""
-        self._columns: dict[tuple[torch.dtype, torch.device], Tensor] = {}
-        self._layouts: list[Any] = []
+        self._weights, self._root_size = sum(param.size for param in params), trainable_size(params) ** 0.5
+        self.state, self.is_small = UpdaterState(members, params=len(params)), is_small(params, members)
         self._ranks: Ranks | None = None
-        self._division: Division | None = None
+        self._choose_rules()
 
-    def share_with(self, ranks: Ranks | None) -> None:
-        """Before the first update: these ranks take the same steps, and divide the work on the matrices."""
-        self._ranks = ranks
+    def _choose_rules(self) -> None:
+        self._whitened = [param.whitened for param in self._params]
+        self.rules = [self.rule_of(param, param.whitened) for param in self._params]
+        self._forget_buckets()
 
-    def _choose_rules(self) -> list[Rule]:
-        weights = sum(param.size for param in self._params)
-        return [rule_for(param, self._settings, weights) for param in self._params]
+    def rule_of(self, param: Param, whitened: bool | None = None) -> Rule:
+        """By default the one that follows from its shape."""
+        return rule_for(param, self._settings, self._weights, whitened)
+
+    def _forget_buckets(self) -> None:
+        self._grouping: Any = None
+        self.buckets: list[Bucket] = []
+        self._layouts: list[Any] = []
+        self._table = np.zeros((len(Coefficients._fields), self._members, len(self._params)))
+        self._k = Coefficients(*self._table)
 
     def __getstate__(self) -> dict[str, Any]:
-        # A copy stacks its parameters' state again, since a pickle does not keep views.
-        return vars(self) | {"buckets": [], "_columns": {}, "_layouts": [], "_division": None}
+        # A copy builds its buckets again, since a pickle does not keep views.
+        return vars(self) | {"_grouping": None, "buckets": []}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._forget_buckets()
+
+    def share_with(self, ranks: Ranks | None) -> None:
+        """These ranks take the same steps, and divide the work on the matrices."""
+        if ranks is not self._ranks:
+            self._ranks = ranks
+            self._forget_buckets()
+
+    def plan(self, hyper: Hyperparameters) -> None:
+        """Takes the hyperparameters of the window that begins."""
+        self._values, self._next_refresh = hyper.values, 0.0
+        self._planned = np.array([hyper.applied_rates, hyper.values["momentum"], hyper.values["adam-beta-two"]])
+        if [param.whitened for param in self._params] != self._whitened:
+            self._choose_rules()
+        if self._split(*(hyper.values[name][0].tolist() for name in _SHARED)):
+            self._layouts = []
+
+    def update(
+        self,
+        gradients: Gradients,
+        scale: np.ndarray,
+        due: np.ndarray,
+        schedule: np.ndarray,
+        clipper: Clipper,
+        steps: np.ndarray,
+    ) -> None:
+        """Updates the members `due`, from `scale` times the admitted gradients."""
+        self._count(due, scale, schedule)
+        self._complete_table(clipper)
+        grouping, counts = self._grouping, self._k.count.T.tolist()
+        refreshing = max(steps.tolist()) >= self._next_refresh
+        for bucket in self.buckets:
+            bucket.context.counts = counts[bucket.indices[0]]
+            bucket.context.stale = self._take_stale(bucket, steps) if refreshing else None
+        if refreshing:
+            self._next_refresh = self.state.next_refresh[:, list(grouping.kinds)].min(initial=math.inf)
+        grouping.hold_memory(True)
+        for bucket in grouping.undivided:
+            if any(bucket.context.counts):
+                bucket.update(gradients, self._table)
+        if grouping.division:
+            grouping.division.update(gradients, self._table)
+        grouping.hold_memory(False)
+
+    def _count(self, due: np.ndarray, scale: np.ndarray, schedule: np.ndarray) -> None:
+        """Counts an update of the members `due`, and enters it in the table of coefficients."""
+        state, k, moving = self.state, self._k, due[:, None] * self._present
+        state.count += moving
+        np.multiply(state.count, moving, out=k.count)
+        np.multiply(self._planned, moving, out=self._table[1:4])
+        np.multiply(k.lr, schedule[:, None], out=k.lr)
+        k.weight_decay[:], k.scale[:] = self._values["weight-decay"], scale
+        state.correction += k.mix * (1 - state.correction)
+        state.correction_two += k.mix_two * (1 - state.correction_two)
+
+    def _complete_table(self, clipper: Clipper) -> None:
+        """Enters the coefficients that follow from the state."""
+        state, k, rms = self.state, self._k, clipper.rules_norm()[:, None] / self._root_size
+        # Before a parameter's first update its state is zero, and any divisor will do.
+        correction, root = np.maximum(state.correction, 1e-4), np.sqrt(np.maximum(state.correction_two, 1e-8))
+        np.divide(root, correction, out=k.adam_gain)
+        unit = rms if self._settings.scale_free else 1 / clipper.outliers.unit[:, None]
+        np.maximum(self._values["adam-eps"] * unit * root, SMALLEST_EPS, out=k.eps)
+        if self._settings.rule == "sgd":
+            np.divide(1, np.maximum(correction * rms, SMALLEST_EPS), out=k.sgd_gain)
+        self._grouping.upload(self._table)
+
+    def _take_stale(self, bucket: Bucket, steps: np.ndarray) -> np.ndarray | None:
+        """The members whose preconditioners are due in this bucket."""
+        state, own = self.state, bucket.indices
+        due = (steps[:, None] >= state.next_refresh[:, own]) & (self._k.count[:, own] > 0)
+        if not (stale := due.any(1, keepdims=True)).any():
+            return None
+        later = bucket.rule.next_refresh(steps[:, None], state.count[:, own])
+        state.next_refresh[:, own] = np.where(stale, 1e18 if later is None else later, state.next_refresh[:, own])
+        return None if later is None else stale[:, 0]
 
     def admit(self, gradients: Gradients) -> Gradients:
         """Makes room for these gradients. Gives them back dense, unless their rule can use them sparse."""
+        for bucket in self.buckets:
+            if not bucket.is_in_use():
+                self._forget_buckets()
         layouts = [None if gradient is None else (gradient.layout, gradient.dtype) for gradient in gradients]
-        if not all(bucket.is_in_use() for bucket in self.buckets):
-            self.buckets, self._layouts = [], []
         if layouts != self._layouts:
-            self._layouts, self._present = layouts, np.array([layout is not None for layout in layouts], dtype=float)
             self._regroup(gradients)
+            self._layouts = layouts
         if not self._any_sparse:
             return gradients
         pairs = zip(self._params, gradients, strict=True)
@@ -80,169 +161,52 @@ class Updater:
         ]
 
     def _regroup(self, gradients: Gradients) -> None:
-        params, members, changed = self._params, self._members, not self.buckets
-        for param, rule, gradient in zip(params, self.rules, gradients, strict=True):
-            param.sparse |= "previous" in param.state and param.state["previous"].is_sparse
-            if gradient is not None:
-                by_rows = gradient.is_sparse and gradient.sparse_dim() == 1
-                if by_rows and not param.sparse and rule == Adam() and self._settings.clipping_kind != "value":
-                    param.sparse = changed = True
-                    if not param.state.get("previous", gradient).is_sparse:
-                        del param.state["previous"]
-                kept = param.state.get("direction", param.state.get("momentum"))
-                changed |= kept is None or kept.dtype != gradient.dtype
-        self._any_sparse = any(
-            p.sparse or (g is not None and g.is_sparse) for p, g in zip(params, gradients, strict=True)
-        )
-        if not changed:
-            return
-        chosen = [
-            i for i, p in enumerate(params) if gradients[i] is not None or {"momentum", "direction"} & set(p.state)
-        ]
+        """After the parameters that have a gradient, or their kinds, have changed."""
+        params, state, present = self._params, self.state, [gradient is not None for gradient in gradients]
+        self._present, self._any_sparse = np.array(present, dtype=float), self._note_sparse(gradients)
         # A parameter whose state was cleared begins again.
-        for array in vars(self.state).values():
-            array[:, [not {"momentum", "direction"} & set(param.state) for param in params]] = 0
-        self._masks_are_for = b""
-        groups = group(params, self.rules, chosen, members)
-        order = np.array([index for indices in groups for index in indices], dtype=int)
-        self._rows = (order[:, None] + len(params) * np.arange(members)).ravel()
-        self.buckets, self._columns, self._spans, first = [], {}, [], 0
-        for indices in groups:
-            weight, span = params[indices[0]].weight, slice(first, first := first + len(indices) * members)
-            if (kind := (weight.dtype, weight.device)) not in self._columns:
-                self._columns[kind] = weight.new_zeros(len(Coefficients._fields), len(chosen) * members, 1)
-            k = Coefficients(*self._columns[kind][:, span])
-            self.buckets.append(Bucket(self.rules[indices[0]], params, indices, members, k, self.kernels))
-            self._spans.append(span)
-        self._division = divide(self.buckets, self._ranks, any(param.shard for param in params))
+        begun, self._next_refresh = ["momentum" in p.state or "direction" in p.state for p in params], 0.0
+        for array in (state.count, state.correction, state.correction_two, state.next_refresh):
+            array *= begun
+        self._split(present, *(array[0].tolist() for array in (state.count, state.correction, state.correction_two)))
+        kinds, run = {}, (self._members, self.is_small, self._ranks is not None)
+        for index, (param, rule) in enumerate(zip(params, self.rules, strict=True)):
+            param.exact_decay = param.weight_decay is not None or self._settings.weight_decay is not None
+            if present[index] or begun[index]:
+                kinds[index] = kind_of(param, rule, *run, state.history.item(index))
+        if self._grouping is None or kinds != self._grouping.kinds:
+            self._forget_buckets()
+            self._grouping = Grouping(params, self.rules, kinds, self._members, self.kernels, self._ranks)
+            self.buckets = self._grouping.buckets
 
-    def set_coefficients(
-        self, values: dict[str, np.ndarray], clipper: Clipper, lr: np.ndarray, mixes: Any, scale: np.ndarray
-    ) -> np.ndarray:
-        """Gives each bucket its coefficients. Returns them as `[coefficients, rows]`."""
-        state, rms = self.state, clipper.rules_norm()[:, None] / self._root_size
-        eps = values["adam-eps"] * (rms if self._settings.scale_free else 1 / clipper.outliers.unit[:, None])
-        # Before a parameter's first update its state is zero, and any divisor will do.
-        correction, root = np.maximum(state.correction, 1e-4), np.sqrt(np.maximum(state.correction_two, 1e-8))
-        decay = values["weight-decay"]
-        k = Coefficients(
-            lr=lr,
-            weight_decay=decay,
-            shrink=1 - lr * decay,
-            mix=mixes[0],
-            mix_two=mixes[1],
-            adam_gain=root / correction,
-            eps=np.maximum(eps * root, SMALLEST_EPS),
-            sgd_gain=1 / np.maximum(correction * rms, SMALLEST_EPS),
-            scale=scale,
-        )
-        table = self._by_row(np.array(k))
-        for columns in self._columns.values():
-            if columns.is_cpu:
-                columns.numpy()[..., 0] = table
-            else:
-                columns.copy_(upload_as(table[..., None], columns))
-        return table
+    def _split(self, *columns: Sequence[Hashable]) -> bool:
+        """Parts the histories of parameters that differ in these. Returns whether there were any."""
+        before, labels = self.state.history[0].tolist(), dict[Hashable, int]()
+        self.state.history[:] = [labels.setdefault(key, len(labels)) for key in zip(before, *columns, strict=True)]
+        return len(labels) > len(set(before))
 
-    def _by_row(self, values: np.ndarray) -> np.ndarray:
-        """`[..., members, params]` to `[..., rows]`, in the order of the buckets."""
-        return values.reshape(*values.shape[:-2], -1).take(self._rows, -1)
+    def _note_sparse(self, gradients: Gradients) -> bool:
+        """Marks the tables whose rows can be updated alone. Returns whether any table or gradient is sparse."""
+        found = False
+        for param, rule, gradient in zip(self._params, self.rules, gradients, strict=True):
+            param.sparse |= "previous" in param.state and param.state["previous"].is_sparse
+            if gradient is not None and gradient.is_sparse:
+                found, by_rows = True, gradient.sparse_dim() == 1 and self._settings.clipping_kind != "value"
+                if by_rows and rule == Adam() and not param.sparse:
+                    param.sparse = True
+                    param.state.pop("previous", None)
+            found |= param.sparse
+        return found
 
-    def update(
-        self,
-        gradients: Gradients,
-        scale: np.ndarray,
-        due: np.ndarray,
-        rates: np.ndarray,
-        values: dict[str, np.ndarray],
-        clipper: Clipper,
-        steps: np.ndarray,
-    ) -> None:
-        """Updates the members `due`, from `[members, params]` `scale` times the admitted gradients, at `rates`."""
-        state, moving = self.state, due[:, None] * self._present
-        mixes = values["momentum"] * moving, values["adam-beta-two"] * moving
-        state.count += moving
-        state.correction += mixes[0] * (1 - state.correction)
-        state.correction_two += mixes[1] * (1 - state.correction_two)
-        table = self.set_coefficients(values, clipper, rates * moving, mixes, scale)
-        counts = self._by_row(state.count * moving).tolist()
-        stale = np.logical_and(moving, steps[:, None] >= state.next_refresh)
-        any_stale = np.count_nonzero(stale)
-        if (reached := state.reached.tobytes()) != self._masks_are_for:
-            self._masks_are_for = reached
-            for bucket in self.buckets:
-                bucket.masked = bucket.may_move_idle_weights and not state.reached[:, bucket.indices].all()
-        fused: dict[Any, list[Any]] = {}
-        shared, decaying = {}, list[tuple[Param, int]]()
-        for bucket, span in zip(self.buckets, self._spans, strict=True):
-            own, context = bucket.own(gradients), bucket.context
-            context.counts = counts[span]
-            if not any(context.counts):
-                continue
-            context.stale = self._take_stale(bucket, stale, steps) if any_stale else None
-            if self._division is not None and bucket in self._division.buckets:
-                shared[bucket] = table[:, span]
-            elif bucket.params[0].sparse:
-                bucket.update_rows(own[0])  # type: ignore[arg-type]
-            elif self._members == 1 and _can_fuse(bucket, table[0, span]):
-                _fuse(bucket, own, table[:, span], fused)
-                if bucket.masked:
-                    decaying += zip(bucket.params, range(span.start, span.stop), strict=True)
-            else:
-                bucket.apply(bucket.direction(own), table[:, span])
-        for bucket, direction in self._division.directions(gradients) if self._division else ():
-            bucket.apply(direction, shared[bucket])
-        if fused:
-            fused_update(fused)
-        if decaying:
-            params, rows = zip(*decaying, strict=True)
-            decay_masked(params, table.take(rows, 1))
-
-    def check_reached(self) -> None:
-        """Looks for parameters that need no mask any more. Those of a sharded model would need all ranks to agree."""
-        known = self.state.reached.min(0)
-        buckets = [b for b in self.buckets if b.may_move_idle_weights and not known[b.indices].all() and b.is_in_use()]
-        if not any(param.shard for param in self._params):
-            self.unread = {tuple(bucket.indices): bucket.state["momentum"].all(1) for bucket in buckets}
-
-    def take_reached(self, found: Sequence[np.ndarray]) -> None:
-        """The values of `unread`."""
-        for indices, reached in zip(self.unread, found, strict=True):
-            self.state.reached[:, indices] = reached.reshape(-1, self._members).T
-        self.unread = {}
-
-    def _take_stale(self, bucket: Bucket, stale: np.ndarray, steps: np.ndarray) -> np.ndarray | None:
-        """The bucket's rows whose preconditioners are due."""
-        state, own = self.state, bucket.indices
-        if not (stale := stale[:, own]).any():
-            return None
-        later = bucket.rule.next_refresh(steps[:, None], state.count[:, own])
-        state.next_refresh[:, own] = np.where(stale, 1e18 if later is None else later, state.next_refresh[:, own])
-        return None if later is None else stale.T.ravel()
-
-    def continue_from(self, earlier: Any) -> None:
-        """Takes over what an updater of fewer parameters keeps outside `state` and the parameters."""
+    def ready_for_sample(self, clipper: Clipper) -> None:
+        """So that each bucket can give its `last_direction`."""
+        self._complete_table(clipper)
+        for bucket in self.buckets:
+            bucket.read_coefficients(self._table)
 
     def momentum(self, bucket: Bucket) -> Tensor:
         """A sketch of the bucket's momentum, before its bias correction."""
         return bucket.sketch(bucket.state["momentum"])
 
-
-def _can_fuse(bucket: Bucket, rates: np.ndarray) -> bool:
-    """Adam's fused kernel walks its tensors' memory in step."""
-    first = bucket.params[0].weight
-    if type(bucket.rule) is not Adam or not (first.is_cpu or first.is_cuda):
-        return False
-    pays = len(rates) <= MOST_FUSED_CALLS or first.numel() >= LARGE_TENSOR or len({*rates.tolist()}) <= MOST_FUSED_CALLS
-    return pays and all(param.weight.is_contiguous() for param in bucket.params)
-
-
-def _fuse(bucket: Bucket, gradients: Gradients, table: np.ndarray, fused: dict[Any, list[Any]]) -> None:
-    """Leaves a bucket to the fused kernel, which cannot mask its decay."""
-    kind = bucket.params[0].weight.dtype, bucket.params[0].weight.device
-    for param, gradient, (lr, decay, shrink, *others) in zip(bucket.params, gradients, table.T.tolist(), strict=True):
-        if gradient is not None:
-            # Where the weights shrink afterwards, the update shrinks with them.
-            k = (lr / (shrink or 1), 0, 1, *others) if bucket.masked else (lr, decay, shrink, *others)
-            tensors = (param.weight, gradient.contiguous(), param.state["momentum"], param.state["variance"])
-            fused.setdefault((k, kind), []).append(tensors)
+    def continue_from(self, earlier: Any) -> None:
+        """Takes over what an updater of fewer parameters keeps outside `state` and the parameters."""

@@ -1,29 +1,21 @@
-"""Reads the settings in files from before the agent for every tensor: policies, states and training checkpoints."""
+"""Reads the settings in files of earlier formats: policies, states and training checkpoints."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from lhopt_env.policy.card import CARD
 
-# Those of the heuristics that have gone.
-_GONE = ("balance_embeddings", "damp_dominant", "most_decay")
-_GONE_CONSTANTS = (
-    "dominance",
-    "most_damping",
-    "embedding_range",
-    "long_run",
-    "long_run_power",
-    "most_growth",
-    "new_headroom",
+# These are constants now, or went with their heuristics.
+_GONE = (
+    *("balance_embeddings", "damp_dominant", "most_decay", "heuristics", "quick_start", "statistics_memory"),
+    *("refresh_steps", "largest_vocabulary", "shrinkage", "fade_below"),
 )
-_OLD_CONSTANTS = {"every_step": 0.9, "enough_passes": 12, "longest_pass": 1}
 
 
-def without_old_heuristics(stored: Mapping[str, Any]) -> dict[str, Any]:
-    constants = {k: v for k, v in stored.get("heuristics", {}).items() if k not in _GONE_CONSTANTS}
-    return {k: v for k, v in stored.items() if k not in _GONE} | {"heuristics": _OLD_CONSTANTS | constants}
+def in_todays_terms(stored: Mapping[str, Any]) -> dict[str, Any]:
+    return {"fallback_roles" if k == "stand_ins" else k: v for k, v in stored.items() if k not in _GONE}
 
 
-def upgraded(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """A setting that such a file lacks had the design card's value."""
-    return {k: list(v) if isinstance(v, tuple) else v for k, v in CARD.items()} | without_old_heuristics(stored)
+def with_card_values(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A setting that a file from before the agent for every tensor lacks had the design card's value."""
+    return {k: list(v) if isinstance(v, tuple) else v for k, v in CARD.items()} | dict(stored)

@@ -18,12 +18,12 @@ from lhopt_env.policy.actor import Actor
 from lhopt_env.policy.agent import Agent
 from lhopt_env.policy.layers import Design
 from lhopt_env.policy.layout import Layout
-from lhopt_env.policy.migration import upgraded
+from lhopt_env.policy.migration import in_todays_terms, with_card_values
 from lhopt_env.policy.own import OWN, dump, hand_in, merge_settings
 from lhopt_env.policy.settings import PolicySettings
 from lhopt_env.references import is_reference
 
-FORMAT = 3
+FORMAT = 4
 SHIPPED = Path(__file__).parent / "shipped" / "shampoo.safetensors"
 # The one shipped policy serves these. Each is also a name under which it loads, with that rule.
 SHIPPED_RULES = ("adamw", "muon", "shampoo")
@@ -159,8 +159,10 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     if stored["format"] == 1:
         # A file from before this setting would read a model with no hidden matrix as one that is blowing up.
         stored |= {"design": {}, "settings": {"stand_ins": True} | stored["settings"]}
-    if stored["format"] < FORMAT:
-        stored["settings"] = upgraded(stored["settings"])
+    if stored["format"] <= 2:
+        stored["settings"] = with_card_values(stored["settings"])
+    if stored["format"] <= 3:
+        stored["settings"] = in_todays_terms(stored["settings"])
     if is_reference(json.dumps([stored["settings"].get(key) for key in OWN])):
         raise ValueError("Its settings name a Python file, and loading a policy never runs one.")
     return stored, weights

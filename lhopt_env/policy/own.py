@@ -99,8 +99,6 @@ def merge_settings(policy: Mapping[str, Any], given: Mapping[str, Any]) -> dict[
     Of a list, the user may give all, or just their own objects.
     """
     merged = {**policy, **given}
-    if isinstance(given.get("heuristics"), Mapping):
-        merged["heuristics"] = dict(policy.get("heuristics", {})) | dict(given["heuristics"])
     for key in (key for key in FIXED if key in given and key in policy):
         trained, offered = (_entries(names_of(settings[key])) for settings in (policy, given))
         own = [name_of(entry) for entry in _entries(policy[key]) if not isinstance(entry, str | int)]

@@ -1,6 +1,5 @@
 """The settings that a policy is trained under, and the observation that they make."""
 
-import json
 import re
 from dataclasses import replace
 from typing import Any, Literal, Self
@@ -11,7 +10,6 @@ from lhopt_env.names import unknown
 from lhopt_env.observers.summaries import FIELDS
 from lhopt_env.observers.trackers import BY_TENSOR, RUN_TRACKERS, TENSOR_TRACKERS, TRACKERS, Observation, Tracker
 from lhopt_env.policy.actions import PREFIXES, Action, parse_action
-from lhopt_env.policy.constants import HeuristicSettings
 from lhopt_env.settings import Settings
 
 RULE_NAMES = ("adamw", "sgd", "muon", "shampoo")
@@ -39,10 +37,8 @@ class PolicySettings(Settings):
     """The rows of those two. By default one for each tensor that trains; any further rows are empty."""
     largest_tensor_move: float = Field(4.0, gt=1, le=100)
     """The largest factor by which one decision moves a tensor's own rate."""
-    stand_ins: bool = False
+    fallback_roles: bool = False
     """Where no hidden matrix learns, the scope hidden reads the role that does. Weights of zero get a usual size."""
-    statistics_memory: float = Field(0.5, ge=0, le=1)
-    """The weight that earlier samples keep at each decision. More is smoother, and slower to react."""
     variance_threshold: float = Field(1e-6, ge=0)
     """For the tracker gradient-variance-fraction."""
     summaries: Literal["latest", "window"] = "latest"
@@ -66,14 +62,6 @@ class PolicySettings(Settings):
     """The starting beta two."""
     adam_eps: float = Field(1e-4, gt=0)
     """The starting epsilon. Less lets Adam blow the rounding errors of a zero gradient up into steps."""
-    refresh_steps: int = Field(60, ge=10, le=10_000)
-    """The most steps between new preconditioners of shampoo. It starts at 10, and grows with the run up to this."""
-    largest_vocabulary: int = Field(256, ge=0)
-    """Under shampoo, an embedding with more rows takes AdamW. Most of its rows have no gradient at a step."""
-    shrinkage: float = Field(1.0, ge=0)
-    """Shampoo discounts the correlations in its Gram matrices by this times the share that chance would give."""
-    fade_below: float = Field(0.5, ge=0, le=2)
-    """Shampoo's update shrinks with the momentum once that is below this share of its usual size."""
     relative_lr: float = Field(0.05, gt=0)
     """Unless lr is given, the starting rate is this times the size of the weights."""
     relative_to: Literal["tensor", "model"] = "tensor"
@@ -90,8 +78,6 @@ class PolicySettings(Settings):
     """The starting limit for clipping. By default 1.5."""
     protect_pretrained: bool = True
     """When the starting weights look trained, keep the rate low unless the gradients keep asking for more."""
-    heuristics: HeuristicSettings = HeuristicSettings()
-    """The constants of protect_pretrained and of the trackers of repeated data. As a flag, in JSON."""
 
     @property
     def rule_name(self) -> str:
@@ -162,11 +148,6 @@ class PolicySettings(Settings):
         dumped = super().model_dump(**options)
         own = ("rule", "actions", "observers", "tensor_observers") if options.get("mode") != "json" else ()
         return dumped | {key: getattr(self, key) for key in own if key in dumped}
-
-    @field_validator("heuristics", mode="before")
-    @classmethod
-    def _heuristics(cls, constants: Any) -> Any:
-        return json.loads(constants) if isinstance(constants, str) else constants
 
     @field_validator("rule")
     @classmethod

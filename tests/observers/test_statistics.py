@@ -5,7 +5,7 @@ import torch
 from lhopt_env.observers import statistics
 from lhopt_env.observers.sampler import Sample, Sampler
 from lhopt_env.observers.summaries import FIELDS, summarise
-from lhopt_env.observers.sums import by_scope
+from lhopt_env.observers.sums import by_scope, dot_products, optional_sums
 
 NEEDS = ("u_abs", "varying", "g_sixth")
 norm = np.linalg.norm
@@ -32,14 +32,20 @@ EXPECTED = {
 }
 
 
+def sample(index, five, needs):
+    return Sample(
+        [index], torch.cat([dot_products(*five), *optional_sums(five, needs, 0.3)], 1), [five[0].shape[1]], [1]
+    )
+
+
 @pytest.mark.parametrize("members", [1, 3])
 @pytest.mark.parametrize("name", EXPECTED)
 def test_a_scope_built_from_sums_equals_its_tensors_joined(name, members):
     rng, sizes = np.random.default_rng(0), (40, 5000, 70)
     tensors = [rng.normal(1, 1, size=(5, members, size)) for size in sizes]
-    samples = [Sample([index], torch.from_numpy(five), sizes[index]) for index, five in enumerate(tensors)]
+    samples = [sample(index, torch.from_numpy(five), NEEDS) for index, five in enumerate(tensors)]
     sums = by_scope(
-        Sampler(sizes, tensors[0].shape[1], NEEDS, 0.3, None).measure(samples),
+        Sampler(sizes, tensors[0].shape[1], NEEDS, None).measure(samples),
         np.array([[1.0, 0, 0], [1, 0, 0], [0, 1, 0]]),
     )
     found = getattr(statistics, name)(sums)
@@ -53,7 +59,7 @@ def test_the_noise_scale_is_clamped_when_gradients_oppose_or_repeat():
     g = torch.ones(1, 4)
     for previous, expected in ((-g, 1000), (g, 1 / 1000)):
         sums = by_scope(
-            Sampler([4], len(g), (), 0, None).measure([Sample([0], (g, previous, g, g, g), 4)]), np.ones((1, 1))
+            Sampler([4], len(g), (), None).measure([sample(0, (g, previous, g, g, g), ())]), np.ones((1, 1))
         )
         assert np.exp(statistics.log_noise_scale(sums)) == pytest.approx(expected)
 

@@ -23,9 +23,10 @@ def cosine(a, b):
 
 
 @pytest.mark.parametrize("rule", ["adamw", "sgd", "muon", "shampoo"])
-def test_a_run_reports_the_step_that_it_really_took(make_task, rule):
+def test_a_run_reports_the_step_that_it_really_took(make_task, rule, monkeypatch):
+    monkeypatch.setattr("lhopt_env.optim.statistics.MEMORY", 0)
     job, norm = Job(make_task(), 0), np.linalg.norm
-    settings = {"observers": list(TRACKERS), "scopes": ["0", "hidden"], "statistics_memory": 0.0, **PLAIN}
+    settings = {"observers": list(TRACKERS), "scopes": ["0", "hidden"], **PLAIN}
     # Sixty-six steps make windows of two, so each holds one sample: its last step.
     optimizer = LHOpt(job.model, 66, policy=None, rule=rule, **settings)
     layer, weights, gradients, losses, whole = list(job.model[0].parameters()), [], [], [], []
@@ -74,21 +75,23 @@ def test_a_run_reports_the_step_that_it_really_took(make_task, rule):
 
 @pytest.mark.parametrize("accumulation", [1, 4])
 @pytest.mark.parametrize("noise", [0.5, 3.0])
-def test_the_noise_scale_of_a_noisy_quadratic_is_recovered(play, noise, accumulation):
+def test_the_noise_scale_of_a_noisy_quadratic_is_recovered(play, noise, accumulation, monkeypatch):
+    monkeypatch.setattr("lhopt_env.optim.statistics.MEMORY", 1)
     # At weights of one the gradient is 1 - example, so tr(Cov) / |mean|^2 is noise^2.
     examples = [[row] for row in noise * torch.randn(400, 1, 200, generator=torch.Generator().manual_seed(0))]
     task = Task(lambda: Quadratic(torch.ones(200)), own_loss, examples, steps=400)
-    settings = {"observers": ["log-noise-scale"], "scopes": ["all"], "statistics_memory": 1.0}
+    settings = {"observers": ["log-noise-scale"], "scopes": ["all"]}
     env = gym.make("LHOpt-v0", task=task, lr=1e-8, accumulation=accumulation, **settings)
     assert np.exp(play(env)[0][-1, 0]) == pytest.approx(noise**2, rel=0.15)
 
 
 @pytest.mark.parametrize("rule", ["adamw", "sgd", "muon", "shampoo"])
 @pytest.mark.parametrize("unit", [1e-6, 1e6])
-def test_the_default_observation_ignores_the_unit_of_the_loss(make_task, play, rule, unit):
+@pytest.mark.parametrize("name", ["LHOpt-v2", "LHOpt-v0"])
+def test_the_default_observation_ignores_the_unit_of_the_loss(make_task, play, rule, unit, name):
     task = make_task()
     scaled = make_task(loss=lambda model, batch: unit * task.loss(model, batch))
-    plain, other = (play(gym.make("LHOpt-v0", task=t, rule=rule, decisions=8)) for t in (task, scaled))
+    plain, other = (play(gym.make(name, task=t, rule=rule, decisions=8)) for t in (task, scaled))
     np.testing.assert_allclose(other[0], plain[0], atol=2e-3)
     np.testing.assert_allclose(other[1], plain[1], atol=1e-4)
 

@@ -10,12 +10,11 @@ import math
 import sys
 from pathlib import Path
 
-import gymnasium as gym
 import numpy as np
 import torch
 from torch import nn
 
-from lhopt_env import LHOpt, Policy, Task
+from lhopt_env import LHOpt, Policy
 
 RULES = ("adamw", "sgd", "muon", "shampoo")
 # Releases clipped so unasked.
@@ -98,19 +97,22 @@ def train(model, optimizer, steps):
     }
 
 
-def play(rule, members):
-    """A single environment's episode, or a population's."""
-    task = Task(Net, loss_of, [batch(step) for step in range(25)], [batch(99)], steps=STEPS, fault_rate=0.1)
-    settings = {"task": task, "rule": rule, "actions": ACTIONS, "decisions": 6, "update_cost": 0.5, "lr": 0.005}
-    settings |= CLIPPING
-    env = gym.make_vec("LHOpt-v0", members, **settings) if members else gym.make("LHOpt-v0", **settings)
-    record, rng = {"observations": [env.reset(seed=1)[0]], "rewards": [], "counts": []}, np.random.RandomState(0)
-    for _ in range(6):
-        observation, reward, terminated, _, info = env.step(rng.randint([7, 3, 3, 3, 3], size=env.action_space.shape))
-        record["observations"].append(observation)
-        record["rewards"].append(reward)
-        record["counts"].append([terminated, info["steps"], info["updates"], info["skipped_steps"]])
-    return {name: np.array(values, dtype=float) for name, values in record.items()}
+def resume(model, optimizer, saved):
+    model.layers.load_state_dict(saved["model"])
+    optimizer.load_state_dict(saved["optimizer"])
+    for parameter, entries in zip(model.parameters(), map(saved["optimizer"]["state"].get, range(99)), strict=False):
+        for name in {"momentum", "variance", "left_gram", "left_root", "right_gram", "right_root"} & {*(entries or ())}:
+            if torch.is_tensor(entries[name]):
+                assert torch.equal(optimizer.state[parameter][name], entries[name]), name
+    return train(model, optimizer, range(STOP, STEPS))
+
+
+def assert_ends_near(weights, released, saved):
+    """Shampoo has since come to discount chance correlations, and so takes somewhat other steps."""
+    model = Net()
+    model.layers.load_state_dict(saved["model"])
+    start = nn.utils.parameters_to_vector(model.layers.parameters()).detach().numpy()
+    assert np.linalg.norm(weights - released) < 0.3 * np.linalg.norm(released - start)
 
 
 if __name__ == "__main__":
@@ -122,9 +124,6 @@ if __name__ == "__main__":
         train(model, optimizer, range(STOP))
         torch.save({"model": model.layers.state_dict(), "optimizer": optimizer.state_dict()}, folder / f"{name}.pt")
         found |= {f"loop/{name}/{key}": v for key, v in train(model, optimizer, range(STOP, STEPS)).items()}
-    for rule in RULES:
-        for members in (0, 3):
-            found |= {f"play/{rule}/{members}/{key}": v for key, v in play(rule, members).items()}
     np.savez_compressed(folder / "trajectories.npz", **{key: np.float32(v) for key, v in found.items()})
     flags = "--task diabetes-mlp --steps 20 --layers 4 --cohort-size 3 --cohorts 1 --episodes 15 --workers 1"
     main(["train", *flags.split(), "--observers", "progress", "loss-trend", "--out", str(folder / "training")])

@@ -14,7 +14,5 @@ def test_the_state_ends_where_it_would_have():
     saved = torch.load(FOLDER / "state.pt", weights_only=True)
     assert saved["optimizer"]["param_groups"][0]["lhopt"]["format"] == 2
     model, optimizer = scenarios.begin("shipped-shampoo-new", FOLDER)
-    model.layers.load_state_dict(saved["model"])
-    optimizer.load_state_dict(saved["optimizer"])
-    found = scenarios.train(model, optimizer, range(scenarios.STOP, scenarios.STEPS))
-    torch.testing.assert_close(torch.tensor(found["weights"]), saved["final"], atol=1e-4, rtol=1e-4)
+    found = scenarios.resume(model, optimizer, saved)
+    scenarios.assert_ends_near(found["weights"], saved["final"].numpy(), saved)

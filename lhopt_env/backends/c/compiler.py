@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lhopt_env.backends.c.kernel import Kernel
 from lhopt_env.backends.c.rows import RowKernel
-from lhopt_env.backends.c.toolchain import Toolchain, Unsupported
+from lhopt_env.compiler.toolchain import Toolchain, Unsupported
 from lhopt_env.optim.rules.base import Kernels
 
 _log = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ def _row_kernel(function: Callable[..., Any], wide: tuple[bool, ...], tools: Too
     try:
         return RowKernel(function, wide, tools)
     except Unsupported as reason:
-        _log.info("%s is not compiled: %s.", function.__name__, reason)
+        _log.info("%s is not compiled: %s.", function, reason)
         return None
 
 

@@ -7,15 +7,16 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lhopt_env.backends.c.program import Call, Program
-from lhopt_env.backends.c.toolchain import Toolchain, Unsupported
 from lhopt_env.backends.c.translation import Translation, results_of, trace
 from lhopt_env.backends.c.values import Buffer, Value, View, contiguous_strides, views_in, whole
+from lhopt_env.compiler.toolchain import Toolchain, Unsupported
 
 # Vectors in the workspace. A function that needs more is bound by memory, and torch's kernels are blocked for that.
 LARGEST_WORKSPACE = 4_000_000
@@ -40,6 +41,12 @@ def _workspace(size: int) -> int:
 def _pool(process: int, threads: int) -> ThreadPoolExecutor:
     """A forked process has none of its parent's threads."""
     return ThreadPoolExecutor(threads)
+
+
+@cache
+def _transfers(tools: Toolchain) -> int:
+    library = tools.build(Path(__file__).with_name("transfer.c").read_text())
+    return ctypes.addressof(ctypes.c_char.in_dll(library, "transfers"))
 
 
 class Kernel:
@@ -69,6 +76,7 @@ class Kernel:
         self._constants = translation.constants
         self._addresses = (ctypes.c_void_p * len(self._constants))(*(each.data_ptr() for each in self._constants))
         self._pointers = ctypes.c_void_p * len(dtypes)
+        self._transfers = _transfers(tools)
         self._run = tools.build(self._source()).run
         self._run.argtypes = [ctypes.c_void_p] * 4 + [ctypes.c_long] * 2
         del self._example, self._program, self._taken
@@ -126,7 +134,7 @@ class Kernel:
 
         def run(first: int, end: int) -> int:
             return self._run(
-                tools.transfers, pointers, self._addresses, _workspace(4 * tools.lanes * self._size), first, end
+                self._transfers, pointers, self._addresses, _workspace(4 * tools.lanes * self._size), first, end
             )
 
         threads = torch.get_num_threads() if self._size >= THREADS_FROM else 1

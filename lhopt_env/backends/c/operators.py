@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from lhopt_env.backends.c.program import Program
-from lhopt_env.backends.c.toolchain import Unsupported
 from lhopt_env.backends.c.values import Formula, Shape, Value, constant
+from lhopt_env.compiler.toolchain import Unsupported
 
 Axes = Sequence[int] | int | None
 

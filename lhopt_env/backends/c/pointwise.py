@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from lhopt_env.backends.c.toolchain import Unsupported
+from lhopt_env.compiler.toolchain import Unsupported
 
 # By the operator's name: its template, and its operands' names with their defaults.
 _BINARY: dict[str, float | None] = {"self": None, "other": None}

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, fx
 
 from lhopt_env.backends.c.pointwise import POINTWISE, template_of
-from lhopt_env.backends.c.toolchain import Toolchain, Unsupported
 from lhopt_env.backends.c.translation import name_of, trace
 from lhopt_env.backends.c.values import Formula, View, constant, spell
+from lhopt_env.compiler.toolchain import Toolchain, Unsupported
 
 _SOURCE = """
 void run(float **p, long members, long size) {{

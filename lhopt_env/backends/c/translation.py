@@ -15,8 +15,8 @@ from torch.utils import _pytree as pytree
 from lhopt_env.backends.c.operators import Operators
 from lhopt_env.backends.c.pointwise import EXACT, POINTWISE, template_of
 from lhopt_env.backends.c.program import Program
-from lhopt_env.backends.c.toolchain import Unsupported
 from lhopt_env.backends.c.values import Buffer, Value, constant, views_in, whole
+from lhopt_env.compiler.toolchain import Unsupported
 
 aten = torch.ops.aten
 

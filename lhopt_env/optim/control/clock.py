@@ -14,7 +14,7 @@ LONGEST_WINDOW = 500
 MOST_STEPS = 10**9
 # Past the budget the schedule has reached zero. This keeps a run learning without undoing its cool-down.
 RATE_PAST_BUDGET = 0.02
-# An open-ended run begins like one of the first budget. With `quick_start`, a longer run begins like one of the second.
+# An open-ended run begins like one of the first budget. A longer geometric one, like one of the second.
 OPEN_PACE, LONGEST_PACE = 300, 4000
 # Such a run then stays at this progress, at the end of the schedule's plateau, while its horizon recedes.
 HELD_PROGRESS = 0.2
@@ -118,10 +118,10 @@ class Clock:
     def _plan(self, budget: int | None) -> None:
         settings = self._settings
         known = None if settings.open_ended else budget
-        pace = OPEN_PACE if known is None else LONGEST_PACE if settings.quick_start and known > LONGEST_PACE else None
-        self.windows = Windows(known or MOST_STEPS, settings, pace)
+        self.windows = Windows(known or MOST_STEPS, settings, OPEN_PACE if known is None else None)
         self.budget, self.open_ended = budget, known is None
-        self._end, self._known_end, self._pace = budget or math.inf, known or math.inf, pace or known or 0
+        self._end, self._known_end = budget or math.inf, known or math.inf
+        self._pace = min(known or OPEN_PACE, LONGEST_PACE if self.windows.geometric else math.inf)
 
     def change_budget(self, budget: int | None) -> None:
         """The schedule goes on from its present factor: down to the new end, or first up again."""
@@ -142,7 +142,8 @@ class Clock:
         self._window_end = np.minimum(end, self._end)
         self.length = self._horizon(end) if self.open_ended else np.full_like(end, self._end)
         """The budget. In an open-ended run, the horizon of this window."""
-        self._rise = np.maximum(1.0, np.maximum(settings.warmup, REWARMING * (state.changed_at > 0)) * self._pace)
+        warmup = settings.warmup * (self._pace if self.open_ended else self._end)
+        self._rise = np.maximum(1.0, np.maximum(warmup, REWARMING * (state.changed_at > 0) * self._pace))
         self._rise_from = state.changed_at - state.changed_factor * self._rise
         left = (self._known_end + 1 - state.changed_at) / np.maximum(state.changed_factor, 1e-12)
         self._fall = np.maximum(1.0, np.minimum(0 if self.open_ended else settings.decay * self._end, left))
@@ -196,6 +197,10 @@ class Clock:
     @property
     def window_over(self) -> np.ndarray:
         return self.position >= self._window_end
+
+    @property
+    def first_window_over(self) -> bool:
+        return self.position.item(0) >= self._window_end.item(0)
 
     @property
     def finished(self) -> np.ndarray:

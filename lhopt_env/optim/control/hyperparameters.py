@@ -241,8 +241,8 @@ class Hyperparameters:
         ceiling = np.maximum(adjusted.highest_rate, state.rates)
         headroom = np.divide(ceiling, state.rates, out=np.full_like(ceiling, np.inf), where=state.rates > 0)
         self._log_headroom = np.log(headroom) + state.log_missed
-        self._boost = np.exp(adjusted.log_boost)
-        self.values["lr"] = np.minimum(self.values["lr"], ceiling) * self._boost
+        self._multiplier = np.exp(adjusted.log_multiplier)
+        self.values["lr"] = np.minimum(self.values["lr"], ceiling) * self._multiplier
         if self._by_tensor and self._settings.weight_decay is None:
             # The pull on a tensor then keeps its proportion to the update, whatever the size of the weights.
             size = ratio(self._relative_decay, state.weight_decay)[:, None]
@@ -276,7 +276,7 @@ class Hyperparameters:
             elif name == "weight-decay" and (self._by_tensor or not self._movable_decay.any()):
                 value = typical(self.values[name], np.array([param.size for param in self._params]), 0)
             else:
-                value = self._global_value(action) * (self._boost.max(1) if name == "lr" else 1)
+                value = self._global_value(action) * (self._multiplier.max(1) if name == "lr" else 1)
             report[action.name] = 1 - value if action.prefix.complement else value
         own = {action: self.rows.gather(self.values[action.name]).T for action in self._own_actions}
         for row in range(self.rows.count):

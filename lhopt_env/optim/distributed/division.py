@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 
 from lhopt_env.observers.ranks import Ranks
-from lhopt_env.optim.buckets import Bucket, state_shard
+from lhopt_env.optim.buckets import Bucket
+from lhopt_env.optim.layout import state_shard
 from lhopt_env.optim.params import Gradients
-from lhopt_env.optim.rules.base import Coefficients
+from lhopt_env.optim.rules.base import Stack
 
 # A round ends once each rank has this many weights to work on. Longer ones need fewer collectives and more memory.
 ENOUGH_WORK = 2**21
@@ -39,7 +40,7 @@ class Job(NamedTuple):
 
 
 def _count(bucket: Bucket) -> int:
-    return bucket.rows * bucket.params[0].matrices
+    return len(bucket.params) * bucket.params[0].matrices
 
 
 def _results(bucket: Bucket) -> tuple[str, ...]:
@@ -48,15 +49,12 @@ def _results(bucket: Bucket) -> tuple[str, ...]:
 
 def _work(job: Job, tensors: Tensors) -> Tensors:
     """Runs the rule on a job's whole matrices. It may overwrite `tensors`."""
-    bucket, matrices, span = job.bucket, job.bucket.params[0].matrices, slice(job.first, job.last)
-    rule, context = bucket.rule.for_one_matrix(), bucket.context
-    shapes = rule.extra_state()
-    state = {name: tensor.view(job.last - job.first, *shapes.get(name, (-1,))) for name, tensor in tensors.items()}
-    k = Coefficients(*torch.stack(context.k).repeat_interleave(matrices, 1)[:, span])
-    stale = None if context.stale is None else np.repeat(context.stale, matrices)[span]
-    counts = np.repeat(context.counts, matrices)[span].tolist()
-    context = replace(context, k=k, counts=counts, stale=stale if np.any(stale) else None)
-    return state | {"u": rule.direction(state["gradient"], state, context)}
+    rule, u = job.bucket.rule, torch.empty_like(tensors["gradient"]).view(1, -1)
+    extra = {name: tensors[name].view(-1, *shape) for name, shape in rule.extra_state().items()}
+    stack = Stack(rule, u.view(-1, *job.bucket.params[0].matrix), extra)
+    state = {name: tensor.view(1, -1) for name, tensor in tensors.items()}
+    rule.direction(u, state["gradient"], state, replace(job.bucket.context, stacks=[stack]))
+    return state | {"u": u}
 
 
 class Division:
@@ -82,24 +80,26 @@ class Division:
                 heapq.heapreplace(loads, (load + param.size // param.matrices, owner))
                 owners[owner] += 1
             jobs += [Job(bucket, first, first := first + count, owner) for owner, count in owners.items()]
-            held += bucket.rows * param.size // param.pieces
+            held += len(bucket.params) * param.size // param.pieces
             if loads[0][0] >= ENOUGH_WORK or held >= MOST_HELD or bucket is buckets[-1]:
                 yield jobs
                 jobs = []
 
-    def directions(self, gradients: Gradients) -> Iterator[tuple[Bucket, Tensor]]:
-        """`Bucket.direction` for each bucket that moves. All ranks must run it to its end."""
+    def update(self, gradients: Gradients, table: np.ndarray) -> None:
+        """`Bucket.update` for each bucket that moves. All ranks must call."""
         for planned in self._rounds:
             if not (jobs := [job for job in planned if any(job.bucket.context.counts)]):
                 continue
             held = {}
             for bucket in dict.fromkeys(job.bucket for job in jobs):
-                gradient = bucket.stack(bucket.own(gradients)).contiguous()
+                bucket.read_coefficients(table)
+                gradient = bucket.gradient(gradients)
                 held[bucket] = bucket.state | {"gradient": gradient, "u": torch.empty_like(gradient)}
             self._spread(jobs, {job: _work(job, whole) for job, whole in self._collect(jobs, held).items()}, held)
             for bucket, tensors in held.items():
                 bucket.rule.follow(tensors["gradient"], bucket.state, bucket.context)
-                yield bucket, tensors["u"]
+                bucket.u.copy_(tensors["u"])
+                bucket.descend(table)
 
     def _workers(self, bucket: Bucket) -> int:
         raise NotImplementedError
@@ -139,7 +139,7 @@ class AmongReplicas(Division):
             parts = [self._part(job, held[job.bucket][name]) for name in _results(job.bucket)]
             by_owner.setdefault(job.owner, []).extend(parts)
             if job in done:
-                parts[0].copy_(done[job]["u"])
+                parts[0].copy_(done[job]["u"].view_as(parts[0]))
         self._ranks.share(by_owner)
 
 
@@ -159,7 +159,7 @@ class AmongShards(Division):
         self._shapes: dict[tuple[Bucket, str], tuple[int, ...]] = {}
         self._places: dict[tuple[Bucket, str], dict[int, tuple[range, ...]]] = {}
         for index, ((bucket, name), shard) in enumerate(shards.items()):
-            rows = (bucket.rows,) if bucket.params[0].matrices == 1 else ()
+            rows = (len(bucket.params),) if bucket.params[0].matrices == 1 else ()
             start = int(name in bucket.rule.extra_state())
             self._shapes[bucket, name] = (*rows, *shard.shape[start:])
             places = {peer: (*map(range, rows), *everyone[peer][index][start:]) for peer in self._peers[bucket]}

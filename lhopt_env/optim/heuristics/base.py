@@ -38,7 +38,7 @@ class Adjustment:
     log_weight_decay: np.ndarray
     """The multiplier that the agent asked for."""
     highest_rate: np.ndarray
-    log_boost: np.ndarray
+    log_multiplier: np.ndarray
     """Raises the rate, past `highest_rate` too."""
     highest_applied_rate: np.ndarray
     """A limit that the agent does not see either, and that leaves the other parameters' rates free."""

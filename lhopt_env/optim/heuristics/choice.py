@@ -13,10 +13,9 @@ from lhopt_env.optim.settings import OptimSettings
 
 
 def heuristics_for(params: Sequence[Param], members: int, settings: OptimSettings) -> list[Heuristic]:
-    constants = settings.heuristics
     repeats = Repeats(params, members, settings) if "inputs" in settings.needs else None
     pretrained = Pretrained(params, members, settings, repeats)
-    tables = PretrainedTables(params, members, pretrained, constants) if settings.protect_pretrained else None
+    tables = PretrainedTables(params, members, pretrained) if settings.protect_pretrained else None
     chosen = (repeats, pretrained, tables)
     return [heuristic for heuristic in chosen if heuristic is not None]
 

@@ -1,4 +1,4 @@
-"""Keeps a pretrained model's rate under a ceiling, and boosts it when the job proves far from what the model knows."""
+"""Keeps a pretrained model's rate under a ceiling, and raises it when the job proves far from what the model knows."""
 
 import math
 from collections.abc import Sequence
@@ -13,8 +13,29 @@ from lhopt_env.optim.control.clock import Clock
 from lhopt_env.optim.heuristics.base import Adjustment, Evidence, Heuristic, Start
 from lhopt_env.optim.heuristics.repeats import Repeats
 from lhopt_env.optim.params import Param, membership, telling_sizes, typical
+from lhopt_env.optim.rules.sides import LARGEST_BLOCK
 from lhopt_env.optim.settings import OptimSettings
-from lhopt_env.policy.constants import HeuristicSettings
+
+# A model counts as pretrained above this structure. Random matrices have 1, and the pretrained MiniLM 1.9.
+TRAINED_STRUCTURE = 1.2
+# Its rate stays under this times RMS(w) / sqrt(width). More learns faster, and forgets more.
+CEILING = 0.08
+# Past this budget the ceiling falls with the fourth root: a longer run has more steps in which to forget.
+SHORT_RUN = 100
+# A matrix may be newly initialised if it has less structure than this, or is within so many of chance's deviations.
+RANDOM_STRUCTURE, RANDOM_DEVIATIONS = 1.03, 3
+# A low-rank adapter is at least this many times as long as it is wide.
+ADAPTER_SHAPE = 8
+# The multiples of the ceiling at which a role starts: where it is trained, and where it is new. A rare word's row
+# takes full steps on few examples. A new head has nothing to forget, but can still drown what lies below it.
+STARTS = {"hidden": (1, 8), "embedding": (0.25, 1), "head": (0.25, 32), "vector": (1, 1)}
+# In units of its own RMS, a new matrix starts no higher than this, which is as high as a run from scratch goes.
+NEW_RATE = 0.25
+# A multiplier on the rate rises while the cosine of gradient and last update is above this band, and falls below it.
+# On repeated data, memorising keeps the cosine up too.
+BAND, BAND_IF_REPEATED, GAIN = (-0.03, 0.018), (0.02, 0.06), 12
+# Its largest log-factors. The cosine answers only once the momentum has, so a faster multiplier overshoots.
+MOST_PER_STEP, MOST_PER_DECISION, LARGEST_MULTIPLIER = 0.2, 0.55, 32
 
 
 def structure(matrices: torch.Tensor) -> np.ndarray:
@@ -31,19 +52,17 @@ def structure(matrices: torch.Tensor) -> np.ndarray:
     return gram.square().sum((1, 2)).cpu().double().numpy() * rows * columns / (rows + columns + 1)
 
 
-def boost_moves(
-    cosine: np.ndarray, repeated: np.ndarray, schedule: np.ndarray, steps: np.ndarray, constants: HeuristicSettings
-) -> np.ndarray:
+def multiplier_moves(cosine: np.ndarray, repeated: np.ndarray, schedule: np.ndarray, steps: np.ndarray) -> np.ndarray:
     """`[members]` log-factors, after a window of `steps` that ended with the base schedule at `schedule`.
 
     A positive cosine says that a longer step would have done better on the next batch. That sign is the hypergradient
     of Baydin et al. 2018. It looks one step ahead only, and so errs towards a low rate (Wu et al. 2018).
     """
-    low, high = np.where(repeated[:, None], constants.boost_band_repeated, constants.boost_band).T
-    most = np.minimum(constants.boost_per_step * steps, constants.boost_per_decision)
+    low, high = np.where(repeated[:, None], BAND_IF_REPEATED, BAND).T
+    most = np.minimum(MOST_PER_STEP * steps, MOST_PER_DECISION)
     # The evidence is about the scheduled rate, so it must not undo the warm-up or the cool-down.
-    rise = np.minimum(constants.boost_gain * (cosine - high), most) + np.log(schedule)
-    return np.maximum(rise, 0) + np.clip(constants.boost_gain * (cosine - low), -most, 0)
+    rise = np.minimum(GAIN * (cosine - high), most) + np.log(schedule)
+    return np.maximum(rise, 0) + np.clip(GAIN * (cosine - low), -most, 0)
 
 
 class PretrainedState(State):
@@ -52,7 +71,7 @@ class PretrainedState(State):
     ceilings: np.ndarray = entry("params")
     """Zero for none."""
     trained: np.ndarray = entry("params")
-    log_boost: np.ndarray = entry("params")
+    log_multiplier: np.ndarray = entry("params")
 
 
 class Pretrained(Heuristic):
@@ -63,7 +82,7 @@ class Pretrained(Heuristic):
 
     def __init__(self, params: Sequence[Param], members: int, settings: OptimSettings, repeats: Repeats | None) -> None:
         self._params, self._members, self._repeats = params, members, repeats
-        self._constants, self._protect = settings.heuristics, settings.protect_pretrained
+        self._protect = settings.protect_pretrained
         self._hidden, self._matrices = membership(params, "hidden"), ~membership(params, "vector")
         self.state = PretrainedState(members, params=len(params))
 
@@ -77,44 +96,49 @@ class Pretrained(Heuristic):
 
     def _newly_initialised(self, structures: np.ndarray) -> np.ndarray:
         """Trained attention can look random too, so a hidden matrix must also be where new ones go."""
-        constants, shapes = self._constants, np.array([param.matrix for param in self._params])
-        by_chance = 1 + constants.random_deviations * 2 / np.maximum(shapes.sum(1), 1)
-        random = (structures < np.maximum(constants.random_structure, by_chance)) & self._matrices
+        shapes = np.array([param.matrix for param in self._params])
+        by_chance = 1 + RANDOM_DEVIATIONS * 2 / np.maximum(shapes.sum(1), 1)
+        random = (structures < np.maximum(RANDOM_STRUCTURE, by_chance)) & self._matrices
         trained_later = np.cumsum((~random & self._hidden)[:, ::-1], axis=1)[:, ::-1] > 0
-        thin = shapes.max(1) >= constants.adapter_shape * shapes.min(1)
+        thin = shapes.max(1) >= ADAPTER_SHAPE * shapes.min(1)
         return random & (~self._hidden | thin | ~trained_later)
 
     def start(self, start: Start) -> None:
-        constants, state, params = self._constants, self.state, self._params
+        state, params = self.state, self._params
         self.structures = structures = self._structures()
         """`[members, params]`, at the latest start. Zero where it says nothing."""
         usual = typical(structures, self._hidden * [param.size for param in params], 1.0)
         np.copyto(state.structure, usual, where=start.where.all(1))
-        self.found = usual > constants.trained_structure
+        self.found = usual > TRAINED_STRUCTURE
         """`[members]`: who looked pretrained at the latest start."""
         if not self._protect:
             return
         width = typical(np.array([[min(param.matrix) for param in params]]), telling_sizes(params, start.rms), 1.0)
-        ceiling = self.found * constants.ceiling * start.unit / np.sqrt(width)
-        ceiling *= np.minimum(1, constants.short_run / start.budget) ** 0.25
+        ceiling = self.found * CEILING * start.unit / np.sqrt(width)
+        ceiling *= np.minimum(1, SHORT_RUN / start.budget) ** 0.25
         new, protected = self._newly_initialised(structures), self.found[:, None]
         # A head of one row shows no structure, so it may have been trained.
         roles = ("hidden" if param.role == "head" and min(param.matrix) < 2 else param.role for param in params)
-        if_trained, if_new = np.array([getattr(constants, f"{role}_starts") for role in roles]).T
-        most = np.where(start.rms > 0, np.maximum(ratio(constants.new_rate * start.rms, ceiling[:, None]), 1), np.inf)
+        if_trained, if_new = np.array([STARTS[role] for role in roles]).T
+        most = np.where(start.rms > 0, np.maximum(ratio(NEW_RATE * start.rms, ceiling[:, None]), 1), np.inf)
         multiple = np.where(protected, np.where(new, np.minimum(if_new, most), if_trained), 1)
         start.lr = np.minimum(start.lr, np.where(self.found, ceiling, np.inf))
         start.factors = np.where(protected & ~start.given, multiple, start.factors)
-        # New matrices too: a head that an agent drives faster hides from the boost that the body is too slow.
+        # New matrices too: a head that an agent drives faster hides from the multiplier that the body is too slow.
         np.copyto(state.ceilings, ceiling[:, None] * multiple, where=start.where)
         np.copyto(state.trained, protected & ~new, where=start.where)
+        for index in np.flatnonzero(start.where.all(0)).tolist():
+            # Beside fine-tuning's small batches, whitening a wide matrix takes far more time than it saves in steps.
+            # The ranks of a sharded model divide that work.
+            wide = min(params[index].matrix) > LARGEST_BLOCK and not params[index].shard
+            params[index].whitened = False if wide and state.trained[:, index].all() else None
 
     def adjust(self, adjustment: Adjustment) -> None:
         state, log = self.state, adjustment.log_weight_decay
         adjustment.highest_rate = np.minimum(adjustment.highest_rate, np.where(state.ceilings, state.ceilings, np.inf))
-        adjustment.log_boost += state.log_boost
-        # Weight decay would wear away what a trained matrix knows, and a boost is not for shrinking faster.
-        adjustment.log_weight_decay = np.where(state.trained, np.minimum(log, 0), log) - state.log_boost
+        adjustment.log_multiplier += state.log_multiplier
+        # Weight decay would wear away what a trained matrix knows, and the multiplier is not for shrinking faster.
+        adjustment.log_weight_decay = np.where(state.trained, np.minimum(log, 0), log) - state.log_multiplier
 
     def decide(self, evidence: Evidence) -> None:
         state, clock, trained = self.state, evidence.clock, self.state.trained > 0
@@ -123,12 +147,12 @@ class Pretrained(Heuristic):
         sums = by_scope(evidence.sums, np.stack([self._hidden, np.ones_like(self._hidden)], axis=1).astype(float))
         cosine = np.where(sums.size[:, 0] > 0, *cosine_gradient_update(sums).T)
         repeated = np.zeros_like(rows) if self._repeats is None else self._repeats.state.rate > 0
-        moves = boost_moves(cosine, repeated, clock.schedule(), clock.state.window_steps, self._constants) * rows
+        moves = multiplier_moves(cosine, repeated, clock.schedule(), clock.state.window_steps) * rows
         learning = evidence.sums[..., 0] > 0
         # New matrices start high, so they rise only where no trained one learns.
         rising = trained | ~(trained & learning & self._matrices).any(1, keepdims=True)
         moves = np.where(rising, moves[:, None], np.minimum(moves[:, None], 0))
-        state.log_boost = np.clip(state.log_boost + moves * learning, 0, math.log(self._constants.most_boost))
+        state.log_multiplier = np.clip(state.log_multiplier + moves * learning, 0, math.log(LARGEST_MULTIPLIER))
 
     def readings(self, clock: Clock) -> dict[str, np.ndarray]:
         return {"log-structure": np.log(self.state.structure)}

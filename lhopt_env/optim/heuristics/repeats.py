@@ -14,12 +14,17 @@ from lhopt_env.optim.settings import OptimSettings
 
 # An open-ended run has no last step at which to take its hook off the model, so it waits only this long for a repeat.
 LONGEST_OPEN_PASS = 200
+# Another waits for this share of its budget, since fewer passes do little harm.
+LONGEST_PASS = 0.3
+MARKED_EXAMPLES, MARKING_STEPS = 64, 8
+# After this many passes their length is known well enough, and watching ends.
+ENOUGH_PASSES = 4
 
 
 class RepeatState(State):
-    marks: np.ndarray = entry("marks")
+    marks: np.ndarray = entry(MARKED_EXAMPLES)
     """Each is a fingerprint plus 1, so that 0 is none."""
-    visits: np.ndarray = entry("marks")
+    visits: np.ndarray = entry(MARKED_EXAMPLES)
     watched: np.ndarray = entry()
     batch: np.ndarray = entry()
     rate: np.ndarray = entry()
@@ -37,41 +42,35 @@ class Repeats(Heuristic):
     state: RepeatState
 
     def __init__(self, params: Sequence[Param], members: int, settings: OptimSettings) -> None:
-        self._weights, self._constants = trainable_size(params), settings.heuristics
+        self._weights = trainable_size(params)
         self._scales_decay = settings.relative_to == "tensor"
-        self.state = RepeatState(members, marks=self._constants.marked_examples)
+        self.state = RepeatState(members)
 
     @property
     def watching(self) -> np.ndarray:
         return self.state.done == 0
 
-    def see(self, rows: np.ndarray, examples: np.ndarray, ranks: Ranks | None = None) -> None:
-        """Takes the fingerprints of a step that `rows` share. All `ranks` must call."""
-        state, rows = self.state, rows & self.watching
-        if not np.count_nonzero(rows):
-            return
-        examples = examples + 1.0
-        examples.sort()
-        found = examples.searchsorted(state.marks, "right") > examples.searchsorted(state.marks)
-        if ranks is not None:
-            found = ranks.sum(found) > 0
-        if np.count_nonzero(marking := rows & (state.watched < self._constants.marking_steps)):
-            self._mark(marking, np.unique(examples if ranks is None else np.concatenate(ranks.gather(examples))))
+    def see(self, rows: np.ndarray, examples: Sequence[np.ndarray], ranks: Ranks | None = None) -> None:
+        """Takes the fingerprints of a step, for each of the `rows` that are `watching`. All `ranks` must call."""
+        state, members = self.state, rows.nonzero()[0]
+        for member, own in zip(members.tolist(), examples, strict=True):
+            own = np.sort(own) + 1.0
+            found = own.searchsorted(state.marks[member], "right") > own.searchsorted(state.marks[member])
+            state.visits[member] += found if ranks is None else ranks.sum(found) > 0
+            if state.watched.item(member) < MARKING_STEPS:
+                self._mark(member, np.unique(own if ranks is None else np.concatenate(ranks.gather(own))))
         state.watched += rows
-        state.visits += found & rows[:, None]
         if np.count_nonzero(state.visits):
             # The middle half ignores the few examples that are common in any data, such as a blank line.
-            taken, place = (state.marks > 0).sum(1, keepdims=True), np.arange(state.marks.shape[1])[::-1]
+            taken, place = (state.marks > 0).sum(1, keepdims=True), np.arange(MARKED_EXAMPLES)[::-1]
             middle = (place >= taken // 4) & (place < taken - taken // 4)
             state.rate = ratio((np.sort(state.visits) * middle).sum(1), middle.sum(1) * state.watched)
-            state.done += rows & (state.rate * state.watched >= self._constants.enough_passes)
+            state.done += rows & (state.rate * state.watched >= ENOUGH_PASSES)
 
-    def _mark(self, rows: np.ndarray, examples: np.ndarray) -> None:
-        state = self.state
-        state.batch[rows] += len(examples) / self._constants.marking_steps
-        for member in np.flatnonzero(rows & (state.marks[:, -1] == 0)):
-            marks = state.marks[member]
-            taken = np.count_nonzero(marks)
+    def _mark(self, member: int, examples: np.ndarray) -> None:
+        marks = self.state.marks[member]
+        self.state.batch[member] += len(examples) / MARKING_STEPS
+        if (taken := np.count_nonzero(marks)) < len(marks):
             new = np.setdiff1d(examples, marks)[: len(marks) - taken]
             marks[taken : taken + len(new)] = new
 
@@ -86,14 +85,13 @@ class Repeats(Heuristic):
     def decide(self, evidence: Evidence) -> None:
         state, clock = self.state, evidence.clock
         np.copyto(state.decided_rate, state.rate, where=evidence.rows)
-        longest = LONGEST_OPEN_PASS if clock.open_ended else self._constants.longest_pass * clock.length
+        longest = LONGEST_OPEN_PASS if clock.open_ended else LONGEST_PASS * clock.length
         state.done += evidence.rows & (state.rate == 0) & (state.watched > longest)
 
     def readings(self, clock: Clock) -> dict[str, np.ndarray]:
         state = self.state
-        rate = state.rate * (state.rate * state.watched < self._constants.every_step * (state.watched - 1))
         return {
-            "log-passes": np.log1p(rate * clock.state.steps),
-            "log-planned-passes": np.log1p(ratio(rate * clock.state.steps, clock.readings()["progress"])),
-            "log-weights-per-example": np.log1p(ratio(self._weights * rate, state.batch)),
+            "log-passes": np.log1p(state.rate * clock.state.steps),
+            "log-planned-passes": np.log1p(ratio(state.rate * clock.state.steps, clock.readings()["progress"])),
+            "log-weights-per-example": np.log1p(ratio(self._weights * state.rate, state.batch)),
         }

@@ -1,26 +1,27 @@
-"""What an update rule is. Its tensors have a row for each member and each parameter of one shape."""
+"""What an update rule is. It works on one bucket, whose tensors are flat: `[members, weights]`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 
 class Coefficients(NamedTuple):
-    """The numbers for one update: `[rows, 1]` each, or one row's floats.
+    """The numbers for one update: floats in a single run, and `[members, 1]` tensors in a population.
 
-    A row that does not update has `lr`, `mix` and `mix_two` zero, which leaves it as it is, bit for bit.
+    A member that does not update has the first four zero, which leaves it as it is, bit for bit.
     """
 
+    count: Any
+    """The updates so far, this one included."""
     lr: Any
-    weight_decay: Any
-    shrink: Any
-    """1 - lr weight_decay."""
     mix: Any
     """1 - beta."""
     mix_two: Any
+    weight_decay: Any
     adam_gain: Any
     """Both of Adam's bias corrections as one factor. They come from the products of all betas so far, since the usual
     `1 - beta ** step` is wrong once a beta has moved."""
@@ -35,7 +36,7 @@ class Coefficients(NamedTuple):
 class Kernels:
     """Runs a rule's inner functions. A population's back end may compile them."""
 
-    def along_rows(self, function: Callable[..., Any], *tensors: Tensor) -> Any:
+    def along_rows(self, function: Callable[..., Any], *tensors: Any) -> Any:
         """For a function of `[rows, weights]` and `[rows, 1]` that treats each weight alone, or sums over them."""
         return function(*tensors)
 
@@ -47,43 +48,58 @@ class Kernels:
 PLAIN = Kernels()
 
 
+class Stack(NamedTuple):
+    """A bucket's matrices of one shape. Its tensors are views."""
+
+    rule: Any
+    x: Tensor
+    """`[matrices, rows, columns]`: their part of the tensor that the direction is written to."""
+    state: dict[str, Tensor]
+    """`[matrices, ...]`: their part of the extra state."""
+
+
 @dataclass
 class Context:
     """What a rule may read beside its gradient and its state."""
 
-    k: Coefficients
     kernels: Kernels
     weights: Callable[[], Tensor]
-    counts: Any = None
-    """A list of each row's updates so far, this one included. Zero for a row that does not update."""
+    stacks: Sequence[Stack] = ()
+    k: Any = None
+    counts: Sequence[float] = ()
+    """Each member's `k.count`, on the host."""
     stale: np.ndarray | None = None
-    """`[rows]`: whose preconditioners are due to be worked out again."""
+    """`[members]`: whose preconditioners are due to be worked out again, if anyone's are."""
 
 
 @dataclass(frozen=True)
 class Rule:
-    """State in, direction out. Parameters of one shape with equal rules are stacked."""
+    """State in, direction out. Parameters whose rules are of one class can share a bucket."""
 
     buffers: ClassVar[tuple[str, ...]] = ("momentum",)
     """The names of the state that has the weights' shape."""
     elementwise: ClassVar[bool] = False
     """Whether it treats each weight alone. It then works on a shard, and has a `last_direction`."""
 
+    @property
+    def cadence(self) -> int:
+        """Rules that differ in this do different work at a step, and cannot share a bucket."""
+        return 1
+
     def extra_state(self) -> dict[str, tuple[int, ...]]:
-        """One row's shape of each other tensor of state. All state starts at zero."""
+        """One matrix's shape of each other tensor of state. All state starts at zero."""
         return {}
 
-    def next_refresh(self, steps: Any, count: Any) -> Any:
+    def next_refresh(self, steps: np.ndarray, count: np.ndarray) -> np.ndarray | None:
         """The step from which preconditioners that are worked out now count as stale, if the rule has any."""
         return None
 
-    def direction(self, gradient: Tensor, state: dict[str, Tensor], context: Context) -> Tensor:
-        """Takes `k.scale * gradient` into the state, and gives u: the step before the rate and the weight decay."""
-        raise NotImplementedError
+    def direction(self, u: Tensor, gradient: Tensor, state: dict[str, Tensor], context: Context) -> None:
+        """Takes `k.scale * gradient` into the state, and writes the step before the rate and the decay to `u`.
 
-    def for_one_matrix(self) -> "Rule":
-        """The same rule for rows that each hold one matrix of a stack."""
-        return self
+        The two may be one tensor.
+        """
+        raise NotImplementedError
 
     def changes(self, context: Context) -> tuple[str, ...]:
         """The names of the extra state that `direction` is about to write to."""
@@ -96,3 +112,9 @@ class Rule:
     def last_direction(self, state: dict[str, Tensor], context: Context) -> Tensor:
         """u of the last update, from any subset of the buffers' columns."""
         raise NotImplementedError
+
+
+def look_ahead(ahead: Tensor, momentum: Tensor, gradient: Tensor, scale: Any, mix: Any) -> None:
+    """Takes a gradient into the momentum, and writes the Nesterov momentum to `ahead`."""
+    momentum.lerp_(torch.mul(gradient, scale, out=ahead), mix)
+    torch.lerp(momentum, ahead, mix, out=ahead)

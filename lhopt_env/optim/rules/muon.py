@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lhopt_env.devices import gains_from_bfloat16
-from lhopt_env.optim.rules.base import Context, Rule
+from lhopt_env.optim.rules.base import Context, Rule, look_ahead
 
 
 def orthogonalise(matrices: Tensor, dtype: torch.dtype | None) -> Tensor:
@@ -29,11 +29,9 @@ def orthogonalise(matrices: Tensor, dtype: torch.dtype | None) -> Tensor:
 class Muon(Rule):
     """u = the orthogonalised Nesterov momentum (Jordan et al. 2024), at an RMS of about 0.2 (Liu et al. 2025)."""
 
-    matrix: tuple[int, int]
     dtype: torch.dtype | None
 
-    def direction(self, gradient: Tensor, state: dict[str, Tensor], context: Context) -> Tensor:
-        gradient, mix = gradient * context.k.scale, context.k.mix
-        ahead = state["momentum"].lerp_(gradient, mix).lerp(gradient, mix).reshape(-1, *self.matrix)
-        u = context.kernels.across_members(orthogonalise, ahead, self.dtype)
-        return u.reshape(gradient.shape).to(gradient.dtype).mul_(0.2 * max(self.matrix) ** 0.5)
+    def direction(self, u: Tensor, gradient: Tensor, state: dict[str, Tensor], context: Context) -> None:
+        context.kernels.along_rows(look_ahead, u, state["momentum"], gradient, context.k.scale, context.k.mix)
+        for _, x, _ in context.stacks:
+            x.copy_(context.kernels.across_members(orthogonalise, x, self.dtype)).mul_(0.2 * max(x.shape[1:]) ** 0.5)

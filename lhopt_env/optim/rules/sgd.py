@@ -1,5 +1,8 @@
 """The rule `sgd`."""
 
+from typing import Any
+
+import torch
 from torch import Tensor
 
 from lhopt_env.optim.rules.base import Context, Rule
@@ -10,16 +13,16 @@ class Sgd(Rule):
 
     elementwise = True
 
-    def direction(self, gradient: Tensor, state: dict[str, Tensor], context: Context) -> Tensor:
-        context.kernels.along_rows(_average, state["momentum"], gradient, context.k.scale, context.k.mix)
-        return self.last_direction(state, context)
+    def direction(self, u: Tensor, gradient: Tensor, state: dict[str, Tensor], context: Context) -> None:
+        k = context.k
+        context.kernels.along_rows(_step, u, state["momentum"], gradient, k.scale, k.mix, k.sgd_gain)
 
     def last_direction(self, state: dict[str, Tensor], context: Context) -> Tensor:
         return state["momentum"] * context.k.sgd_gain
 
 
-def _average(momentum: Tensor, gradient: Tensor, scale: Tensor, mix: Tensor) -> None:
-    momentum.lerp_(gradient * scale, mix)
+def _step(u: Tensor, momentum: Tensor, gradient: Tensor, scale: Any, mix: Any, gain: Any) -> None:
+    torch.mul(momentum.lerp_(gradient * scale, mix), gain, out=u)
 
 
 class PlainSgd(Rule):
@@ -27,12 +30,12 @@ class PlainSgd(Rule):
 
     buffers, elementwise = ("momentum", "direction"), True
 
-    def direction(self, gradient: Tensor, state: dict[str, Tensor], context: Context) -> Tensor:
+    def direction(self, u: Tensor, gradient: Tensor, state: dict[str, Tensor], context: Context) -> None:
         k = context.k
         gradient, penalty = gradient * k.scale, context.weights() * k.weight_decay
         state["momentum"].lerp_(gradient, k.mix)
         # The decoupled decay that follows every rule puts the penalty back.
-        return state["direction"].mul_(1 - k.mix).add_((gradient + penalty) * (k.mix > 0)) - penalty
+        torch.sub(state["direction"].mul_(1 - k.mix).add_((gradient + penalty) * (k.mix > 0)), penalty, out=u)
 
     def last_direction(self, state: dict[str, Tensor], context: Context) -> Tensor:
         return state["direction"]

@@ -9,14 +9,7 @@ import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from lhopt_env.files import write_atomically
-
-
-def cache_folder() -> Path:
-    """Holds downloads and finished benchmark runs."""
-    if named := os.environ.get("LHOPT_CACHE"):
-        return Path(named).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lhopt"
+from lhopt_env.files import cache_folder, write_atomically
 
 
 @dataclass(frozen=True)

@@ -105,5 +105,5 @@ def test_held_out_examples_are_not_taken_for_training_examples():
     backend = Single(task, 0, torch.device("cpu"), OptimSettings(observers=["log-passes"]))
     backend.validate()
     backend.gradients(everyone)
-    ((_, seen),) = backend.examples(everyone)
-    assert torch.equal(seen, fingerprints(task.train[0]))
+    (seen,) = backend.examples(everyone)
+    assert seen.tolist() == fingerprints(task.train[0]).tolist()

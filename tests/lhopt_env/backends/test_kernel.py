@@ -9,10 +9,11 @@ from torch.nn import functional as F
 from lhopt_env.backends.c import kernel as kernels
 from lhopt_env.backends.c.kernel import Kernel, Refused
 from lhopt_env.backends.c.rows import RowKernel
-from lhopt_env.backends.c.toolchain import Toolchain, Unsupported, kernel_folder, toolchain
+from lhopt_env.compiler.toolchain import Toolchain, Unsupported, kernel_folder, toolchain
 from lhopt_env.files import write_atomically
+from lhopt_env.optim.native.library import library
 
-pytestmark = pytest.mark.skipif(toolchain() is None, reason="needs a C compiler")
+pytestmark = pytest.mark.skipif(library() is None, reason="needs a C compiler")
 # More than one block of any width, and a last block that is not full.
 MEMBERS = 19
 

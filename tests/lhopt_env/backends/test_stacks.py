@@ -11,14 +11,15 @@ from torch import nn
 
 from lhopt_env.backends.c import pointwise
 from lhopt_env.backends.c.kernel import Kernel
-from lhopt_env.backends.c.toolchain import toolchain
 from lhopt_env.backends.compiled import FEWEST_MEMBERS
+from lhopt_env.compiler.toolchain import toolchain
+from lhopt_env.optim.native.library import library
 from lhopt_env.tasks import models
 from lhopt_env.tasks.examples import Examples, held_out
 from lhopt_env.tasks.task import Task
 
 pytestmark = [
-    pytest.mark.skipif(toolchain() is None, reason="needs a C compiler"),
+    pytest.mark.skipif(library() is None, reason="needs a C compiler"),
     pytest.mark.filterwarnings("error:.*cannot be stacked"),
 ]
 

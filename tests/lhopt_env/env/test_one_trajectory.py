@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from lhopt_env import LHOpt, Policy
 from lhopt_env.backends.c.kernel import Kernel
 from lhopt_env.backends.c.rows import RowKernel
-from lhopt_env.backends.c.toolchain import toolchain
+from lhopt_env.optim.native.library import library
 from lhopt_env.tasks.job import Job
 from lhopt_env.tasks.models import mlp
 
@@ -26,7 +26,7 @@ def task(make_task):
     return make_task(model=model, train=train, validation=[data[:50]], steps=40, fault_rate=0.1)
 
 
-def follow(env, first_seed, task):
+def follow(env, first_seed, task, tolerance=5e-3):
     """Holds the last of the environment's runs to a plain loop."""
     job, policy = Job(task, SEED), Policy.load()
     optimizer = LHOpt(job.model, task.steps)
@@ -36,7 +36,7 @@ def follow(env, first_seed, task):
         optimizer.zero_grad()
     observation, _ = env.reset(seed=first_seed)
     for entry in optimizer.history:
-        np.testing.assert_allclose(np.atleast_2d(observation)[-1], [*entry["observation"].values()], atol=5e-3)
+        np.testing.assert_allclose(np.atleast_2d(observation)[-1], [*entry["observation"].values()], atol=tolerance)
         observation, _, terminated, _, info = env.step(policy.predict(observation)[0])
     assert np.all(terminated)
     assert len({entry["hyperparameters"]["lr"] for entry in optimizer.history}) > 10
@@ -48,14 +48,15 @@ def test_the_environment_follows_the_loop(task):
     follow(gym.make("LHOpt-v2", task=task), SEED, task)
 
 
-@pytest.mark.skipif(toolchain() is None, reason="needs a C compiler")
+@pytest.mark.skipif(library() is None, reason="needs a C compiler")
 @pytest.mark.filterwarnings("error:.*cannot be stacked")
 def test_a_compiled_population_follows_the_loop(task, monkeypatch, caplog):
     called = set()
     for kind in (Kernel, RowKernel):
         monkeypatch.setattr(kind, "__call__", lambda *given, call=kind.__call__: called.add(given[0]) or call(*given))
     with caplog.at_level(logging.INFO, "lhopt_env"):
-        follow(gym.make_vec("LHOpt-v2", MEMBERS, task=task), SEED - MEMBERS + 1, task)
+        # Its roots come from another algorithm, and the cosines of the last, tiny moves magnify the difference.
+        follow(gym.make_vec("LHOpt-v2", MEMBERS, task=task), SEED - MEMBERS + 1, task, 0.02)
     assert "not compiled" not in caplog.text
     # Two of them are the passes that train and validate, and the others are the optimiser's.
     assert sum(isinstance(kernel, Kernel) for kernel in called) > 2

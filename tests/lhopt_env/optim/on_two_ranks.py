@@ -176,8 +176,8 @@ def check_every_rule_equals_one_process():
 def as_if_large():
     """The statistics read sketches, a matrix has several blocks, and the ranks' work takes several rounds."""
     with (
-        mock.patch.multiple("lhopt_env.optim.buckets", SKETCH_OF_MODEL=200, SKETCH_OF_TENSOR=4),
-        mock.patch("lhopt_env.optim.rules.shampoo.LARGEST_BLOCK", 6),
+        mock.patch.multiple("lhopt_env.optim.layout", SKETCH_OF_MODEL=200, SKETCH_OF_TENSOR=4),
+        mock.patch("lhopt_env.optim.rules.sides.LARGEST_BLOCK", 6),
         mock.patch("lhopt_env.optim.distributed.division.ENOUGH_WORK", 256),
     ):
         yield
@@ -198,7 +198,7 @@ def check_a_large_model_equals_one_process_and_resumes_in_any_layout():
 def check_each_rank_does_half_of_the_work_and_a_shard_holds_half_of_the_state():
     size = (16, 4, 16, 2, 2)
     for rule in ("shampoo", "muon"):
-        with mock.patch("lhopt_env.optim.updater.divide", return_value=None):
+        with mock.patch("lhopt_env.optim.grouping.divide", return_value=None):
             alone = measure("DDP", rule, size, 1)
         for layout, state in (("DDP", 1), ("FSDP2", 0.5)):
             assert measure(layout, rule, size, 1) == pytest.approx((alone.flops / 2, alone.state * state), rel=0.1)

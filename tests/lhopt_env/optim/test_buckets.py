@@ -22,12 +22,12 @@ def push(parameters, rule, gradients, steps=14, **settings):
 @pytest.mark.parametrize("rule", RULES)
 def test_stacking_changes_no_update_even_where_a_gradient_is_missing(rule, monkeypatch):
     def gradients(step, generator):
-        return [None if step % 3 == index else torch.randn(6, 5, generator=generator) for index in range(4)]
+        return [None if step % 3 == index else torch.randn(6, 5, generator=generator) for index in range(5)]
 
     results = []
     for most in (10**6, 1):
-        monkeypatch.setattr("lhopt_env.optim.buckets.MOST_WEIGHTS", most)
-        weights = [nn.Parameter(torch.full((6, 5), 0.1)) for _ in range(4)]
+        monkeypatch.setattr("lhopt_env.optim.layout.MOST_WEIGHTS", most)
+        weights = [nn.Parameter(torch.full((6, 5), 0.1)) for _ in range(5)]
         results.append((weights, push(weights, rule, gradients).history[-1]["observation"]))
     torch.testing.assert_close(results[0][0], results[1][0])
     assert results[0][1] == pytest.approx(results[1][1], abs=1e-4)
@@ -126,6 +126,20 @@ def test_autocast_around_the_step_changes_nothing(rule):
             history = push(weights, rule, lambda _, generator: torch.randn(2, 6, 5, generator=generator)).history
         results.append((torch.stack(weights).tolist(), history))
     assert results[0] == results[1]
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_a_tensor_that_is_too_large_to_keep_a_workspace_for_takes_the_same_steps(rule, monkeypatch):
+    results = []
+    monkeypatch.setattr("lhopt_env.optim.grouping.SMALL_MODEL", 0)
+    for most in (10**6, 10):
+        for module in ("layout", "grouping"):
+            monkeypatch.setattr(f"lhopt_env.optim.{module}.MOST_WEIGHTS", most)
+        weights = [nn.Parameter(torch.full(shape, 0.1)) for shape in ((6, 5), (2, 2), (3, 2))]
+        optimizer = push(weights, rule, lambda _, g, ws=weights: [torch.randn(w.shape, generator=g) for w in ws])
+        results.append(weights)
+    torch.testing.assert_close(*results)
+    assert min(bucket.u.untyped_storage().nbytes() for bucket in optimizer._core.updater.buckets) == 0
 
 
 def test_a_sketch_reads_the_cosines_of_a_large_model():

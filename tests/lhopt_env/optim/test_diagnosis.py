@@ -141,16 +141,16 @@ def test_without_a_model_parameters_are_counted_and_debug_mode_is_refused():
 
 
 def test_the_environment_puts_the_diagnosis_into_info(make_task, play):
-    assert {info["diagnosis"] for info in play(gym.make("LHOpt-v0", task=make_task(), decisions=3))[2]} == {""}
+    assert {info["diagnosis"] for info in play(gym.make("LHOpt-v2", task=make_task(), decisions=3))[2]} == {""}
     settings = {"task": make_task(), "decisions": 3, "fault_rate": 0.1}
-    last = play(gym.make("LHOpt-v0", **settings))[2][-1]
+    last = play(gym.make("LHOpt-v2", **settings))[2][-1]
     assert not last["diverged"]
     assert "not finite in 0, 2, 4. It was skipped" in last["diagnosis"]
-    last = play(gym.make("LHOpt-v0", **settings, debug=True))[2][-1]
+    last = play(gym.make("LHOpt-v2", **settings, debug=True))[2][-1]
     assert (last["diverged"], last["skipped_steps"]) == (True, 1)
     assert "NaN in the batch" in last["diagnosis"]
     for debug, message in ((False, "A stack does not record where"), (True, "NaN in the batch")):
-        infos = gym.make_vec("LHOpt-v0", 2, **settings | {"fault_rate": 1.0}, debug=debug).reset(seed=0)[1]
+        infos = gym.make_vec("LHOpt-v2", 2, **settings | {"fault_rate": 1.0}, debug=debug).reset(seed=0)[1]
         assert all(message in diagnosis for diagnosis in infos["diagnosis"])
 
 

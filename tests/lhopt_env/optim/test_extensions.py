@@ -54,8 +54,9 @@ def test_a_torch_optimiser_as_the_rule_follows_its_twin_through_moves_and_a_chec
     torch.testing.assert_close(train(other, second, range(7, 14)), train(theirs, twin, range(14), lower))
 
 
-def test_the_agent_moves_a_torch_rules_momentum_and_sees_the_step_that_it_took():
-    settings = {"scopes": ["all"], "statistics_memory": 0.0, **PLAIN}
+def test_the_agent_moves_a_torch_rules_momentum_and_sees_the_step_that_it_took(monkeypatch):
+    monkeypatch.setattr("lhopt_env.optim.statistics.MEMORY", 0)
+    settings = {"scopes": ["all"], **PLAIN}
     model, weights = network(), []
     optimizer = LHOpt(model, 66, rule=torch.optim.RMSprop, policy=lambda seen: {"momentum": -0.2}, **settings)
     train(model, optimizer, range(6), lambda _: weights.append(nn.utils.parameters_to_vector(model.parameters()).data))
@@ -102,7 +103,6 @@ def test_each_tensor_has_its_own_observations_and_moves():
         ({"actions": [Hyperparameter("noise")]}, "apply="),
         ({"tensor_observers": ["progress"]}, "no value for each tensor"),
         ({"tensor_actions": ["lr"], "tensors": 2}, "6 trainable tensors"),
-        ({"heuristics": {"ceilling": 1}}, "Did you mean 'ceiling'"),
     ],
 )
 def test_bad_extensions(settings, message):

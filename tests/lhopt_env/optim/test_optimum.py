@@ -145,7 +145,7 @@ def test_a_population_leaves_idle_weights_alone(make_task):
     def loss(model, batch):
         return (model(batch[0] * (torch.arange(6) < 4)) - batch[1]).square().mean()
 
-    envs = gym.make_vec("LHOpt-v1", 2, task=make_task(model=model, loss=loss, steps=30), compile=False)
+    envs = gym.make_vec("LHOpt-v2", 2, task=make_task(model=model, loss=loss, steps=30), compile=False)
     with mock.patch.object(InnerOptimizer, "step", autospec=True, side_effect=InnerOptimizer.step) as stepped:
         envs.reset(seed=0)
     weights = stepped.call_args.args[0].params[0].weight.view(2, 12, 6)

@@ -189,7 +189,7 @@ def test_tasks_in_half_precision_end_where_float32_does(make_task, play, half):
     plain = make_task(steps=150)
 
     def final(**changes):
-        return play(gym.make("LHOpt-v0", task=make_task(steps=150, **changes), lr=0.01, decisions=4))[2][-1]
+        return play(gym.make("LHOpt-v2", task=make_task(steps=150, **changes), lr=0.01, decisions=4))[2][-1]
 
     expected = final()["validation_loss"]
     assert final(autocast=half)["validation_loss"] == pytest.approx(expected, rel=0.05)
@@ -201,7 +201,9 @@ def test_tasks_in_half_precision_end_where_float32_does(make_task, play, half):
 def test_a_float16_task_finds_its_loss_scale(make_task, play, unit):
     plain = make_task()
     task = make_task(steps=150, autocast=torch.float16, loss=lambda model, batch: unit * plain.loss(model, batch))
-    _, rewards, infos = play(gym.make("LHOpt-v0", task=task, lr=0.01, decisions=4, max_consecutive_invalid=0))
+    _, rewards, infos = play(
+        gym.make("LHOpt-v2", task=task, rule="adamw", lr=0.01, decisions=4, max_consecutive_invalid=0)
+    )
     assert not infos[-1]["diverged"]
     assert (infos[-1]["skipped_steps"] > 10) == (unit > 1)
     assert rewards.sum() > 1
@@ -211,8 +213,8 @@ def test_a_float16_task_finds_its_loss_scale(make_task, play, unit):
 def test_a_population_under_autocast_matches_the_environment(make_task, half):
     settings = {"task": make_task(autocast=half), "lr": 0.01, "decisions": 2}
     with pytest.warns(UserWarning, match="loss scale of its own") if half == torch.float16 else nullcontext():
-        infos = gym.make_vec("LHOpt-v0", 2, **settings).reset(seed=0)[1]
-    assert infos["loss"][1] == pytest.approx(gym.make("LHOpt-v0", **settings).reset(seed=1)[1]["loss"], rel=0.02)
+        infos = gym.make_vec("LHOpt-v2", 2, **settings).reset(seed=0)[1]
+    assert infos["loss"][1] == pytest.approx(gym.make("LHOpt-v2", **settings).reset(seed=1)[1]["loss"], rel=0.02)
 
 
 def test_the_example(run_example):

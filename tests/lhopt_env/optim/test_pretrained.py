@@ -3,11 +3,12 @@ import copy
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 from lhopt_env import LHOpt
-from lhopt_env.optim.heuristics.pretrained import boost_moves
-from lhopt_env.policy.constants import HeuristicSettings
+from lhopt_env.optim.heuristics.pretrained import multiplier_moves
 
 
 def pretrained(seed=0):
@@ -47,12 +48,10 @@ def push(optimizer, parameters, signs):
     ],
 )
 def test_a_move_follows_the_cosine_outside_its_band(cosine, repeated, schedule, steps, move):
-    assert boost_moves(
-        *(np.array([x]) for x in (cosine, repeated, schedule, steps)), HeuristicSettings()
-    ) == pytest.approx([move])
+    assert multiplier_moves(*(np.array([x]) for x in (cosine, repeated, schedule, steps))) == pytest.approx([move])
 
 
-def test_steady_gradients_boost_the_trained_matrix_to_the_limit_and_opposed_ones_bring_it_back():
+def test_steady_gradients_raise_the_trained_matrix_to_the_limit_and_opposed_ones_bring_it_back():
     model = pretrained()
     optimizer, weights = unsteered(model), [model[0].weight, model[2].weight]
     start = optimizer.hyperparameters["lr"]
@@ -63,7 +62,7 @@ def test_steady_gradients_boost_the_trained_matrix_to_the_limit_and_opposed_ones
     assert optimizer.hyperparameters["lr"] < 4 * start
 
 
-def test_a_boost_that_the_head_earned_alone_does_not_reach_a_body_that_is_unfrozen_later():
+def test_a_raise_that_the_head_earned_alone_does_not_reach_a_body_that_is_unfrozen_later():
     model = pretrained()
     optimizer = unsteered(model)
     ceiling = optimizer.hyperparameters["lr"]
@@ -72,7 +71,7 @@ def test_a_boost_that_the_head_earned_alone_does_not_reach_a_body_that_is_unfroz
     assert push(optimizer, [model[0].weight, model[2].weight], [1.0])[0] == pytest.approx(ceiling, rel=0.01)
 
 
-def test_a_model_that_starts_from_scratch_is_never_boosted():
+def test_a_model_that_starts_from_scratch_is_never_raised():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(32, 64), nn.Linear(64, 8))
     optimizer, weights = unsteered(model), [layer.weight for layer in model]
@@ -80,7 +79,7 @@ def test_a_model_that_starts_from_scratch_is_never_boosted():
     assert push(optimizer, weights, [1.0] * 60) == pytest.approx(first, rel=0.01)
 
 
-def test_a_boosted_run_resumes_bit_for_bit():
+def test_a_raised_run_resumes_bit_for_bit():
     model = pretrained()
     optimizer = unsteered(model)
     push(optimizer, list(model.parameters()), [1.0] * 15)
@@ -115,3 +114,36 @@ def test_the_default_adapts_a_pretrained_model_to_a_distant_job_as_well_as_tuned
         return loss(model, 2000).item()
 
     assert final_loss() < 1.02 * min(final_loss(lr) for lr in (0.01, 0.03, 0.1))
+
+
+def wide(trained):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(130, 130), nn.Tanh(), nn.Linear(130, 64), nn.Tanh(), nn.Linear(64, 2))
+    for layer in (model[0], model[2]):
+        layer.weight.data += trained * 0.05 * torch.outer(*map(torch.randn, layer.weight.shape))
+    return model, LHOpt(model, 30)
+
+
+def fit(model, optimizer, steps):
+    for step in steps:
+        model(torch.randn(8, 130, generator=torch.Generator().manual_seed(step))).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return nn.utils.parameters_to_vector(model.parameters())
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_only_a_wide_matrix_that_is_pretrained_takes_adam(trained):
+    model, optimizer = wide(trained)
+    fit(model, optimizer, range(2))
+    assert ["variance" in optimizer.state[layer.weight] for layer in model[::2]] == [trained, False, False]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_such_a_run_resumes_through_a_distributed_checkpoint_in_a_model_that_was_built_anew(tmp_path):
+    (model, optimizer), (other, resumed) = wide(True), wide(False)
+    fit(model, optimizer, range(7))
+    dcp.save(dict(zip("mo", get_state_dict(model, optimizer), strict=True)), checkpoint_id=tmp_path)
+    dcp.load(state := dict(zip("mo", get_state_dict(other, resumed), strict=True)), checkpoint_id=tmp_path)
+    set_state_dict(other, resumed, model_state_dict=state["m"], optim_state_dict=state["o"])
+    assert torch.equal(fit(other, resumed, range(7, 15)), fit(model, optimizer, range(7, 15)))

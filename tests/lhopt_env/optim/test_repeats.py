@@ -85,12 +85,12 @@ def test_a_fingerprint_depends_on_every_argument_and_not_on_the_row():
 @pytest.mark.parametrize("shared", [False, True])
 def test_a_population_counts_as_the_single_environment_does(make_task, play, shared):
     settings = {"task": make_task(), "observers": OBSERVERS, "decisions": 4}
-    single = gym.make("LHOpt-v0", **settings)
+    single = gym.make("LHOpt-v2", **settings)
     expected = play(single, seed=3 if shared else 4)[0]
-    envs = gym.make_vec("LHOpt-v0", 2, shared=shared, **settings)
+    envs = gym.make_vec("LHOpt-v2", 2, shared=shared, **settings)
     seen = [envs.reset(seed=3)[0]] + [envs.step(np.tile(single.unwrapped.neutral_action, (2, 1)))[0] for _ in range(3)]
-    assert expected[3].min() > 0
-    np.testing.assert_array_equal(np.array(seen)[:, 1], expected[:4])
+    assert expected[3, : len(OBSERVERS)].min() > 0
+    np.testing.assert_array_equal(np.array(seen)[:, 1, : len(OBSERVERS)], expected[:4, : len(OBSERVERS)])
 
 
 def test_counting_goes_on_in_a_copy_and_under_compile():

@@ -22,20 +22,21 @@ def test_normalising_keeps_each_gradient_between_a_quarter_and_the_limit_of_the_
     assert optimizer.skipped_steps == 0
 
 
-@pytest.mark.parametrize(("fade_below", "low", "high"), [(0.0, 0.99, 1.01), (0.5, 0, 0.02)])
-def test_a_matrix_whose_gradient_has_vanished_comes_to_rest(fade_below, low, high):
+def test_a_matrix_whose_gradient_has_vanished_comes_to_rest():
     torch.manual_seed(0)
     idle, busy = (nn.Parameter(torch.randn(6, 8)) for _ in range(2))
-    optimizer = LHOpt([idle, busy], 1000, rule="shampoo", fade_below=fade_below, **SETTINGS)
+    optimizer = LHOpt([idle, busy], 1000, rule="shampoo", **SETTINGS)
     for step in range(100):
         before, idle.grad, busy.grad = idle.detach().clone(), torch.randn(6, 8) * (step < 20), torch.randn(6, 8)
         optimizer.step()
-    assert low <= (idle - before).square().mean().sqrt() / (0.2 * 0.02) < high
+        size = (idle - before).square().mean().sqrt().item() / (0.2 * 0.02)
+        assert step >= 20 or size == pytest.approx(1, abs=0.01)
+    assert size < 0.02
 
 
 def test_a_table_past_the_largest_vocabulary_takes_adamw():
-    model = nn.Sequential(nn.Embedding(20, 4), nn.Linear(4, 20))
-    optimizer = LHOpt(model, 10, policy=None, rule="shampoo", largest_vocabulary=10)
+    model = nn.Sequential(nn.Embedding(257, 4), nn.Linear(4, 257))
+    optimizer = LHOpt(model, 10, policy=None, rule="shampoo")
     model(torch.arange(3)).sum().backward()
     optimizer.step()
     assert ["variance" in optimizer.state[layer.weight] for layer in model] == [True, False]

@@ -5,7 +5,7 @@ from scipy.linalg import block_diag
 from torch import nn
 
 from lhopt_env import LHOpt
-from lhopt_env.optim.rules.shampoo import DAMPING, Side, inverse_root
+from lhopt_env.optim.rules.sides import DAMPING, Side, inverse_root
 
 
 def exact_root(matrix):
@@ -34,34 +34,48 @@ def test_the_inverse_root_matches_an_eigendecomposition(size, rank):
 
 
 @pytest.mark.parametrize(
-    ("shape", "edges", "longest", "steps"),
-    [((6, 9), [9], 10, 25), ((5, 131), [66, 131], 10, 25), ((6, 9), [9], 20, 170)],
+    ("shape", "edges", "steps"), [((6, 9), [9], 25), ((5, 131), [66, 131], 25), ((6, 9), [9], 190)]
 )
-@pytest.mark.parametrize("shrinkage", [0, 1])
-def test_the_rule_follows_its_formulas(shape, edges, longest, steps, shrinkage):
+def test_the_rule_follows_its_formulas(shape, edges, steps):
     rng, norm = np.random.default_rng(0), np.linalg.norm
     w = rng.normal(size=shape)
     weight = nn.Parameter(torch.tensor(w))
-    settings = {"rule": "shampoo", "lr": 0.1, "weight_decay": 0.1, "shape": "constant", "clipping": "none"}
-    optimizer = LHOpt([weight], 1000, policy=None, refresh_steps=longest, shrinkage=shrinkage, fade_below=0, **settings)
+    settings = {"rule": "shampoo", "weight_decay": 0.1, "shape": "constant", "clipping": "none"}
+    optimizer = LHOpt([weight], 1000, policy=None, lr=0.1, **settings)
     mask = block_diag(*(np.ones((n, n)) for n in np.diff(edges, prepend=0)))
-    m, left, right, p, q = 0, 0, 0, np.eye(shape[0]), np.eye(shape[1])
+    m, usual, left, right, p, q, start = 0, 0, 0, 0, np.eye(shape[0]), np.eye(shape[1]), w
     for t in range(1, steps + 1):
-        g = rng.normal(size=shape) * np.linspace(0.2, 2, shape[1])
+        g = rng.normal(size=shape) * np.linspace(0.2, 2, shape[1]) * (1 if t < 12 or t > 30 else 1e-3)
         weight.grad = torch.tensor(g)
         optimizer.step()
-        y, z, mix = g @ q * norm(g) / norm(g @ q), p @ g * norm(g) / norm(p @ g), max(0.05, 1 / t)
-        if spacing := longest > 10 and t >= 120 and 2:
-            mix = 0.05 * spacing**0.5 * (t % spacing == 0)
+        y, z, spacing = g @ q * norm(g) / norm(g @ q), p @ g * norm(g) / norm(p @ g), max(1, t // 60)
+        mix = max(0.05 * spacing**0.5, 1 / t) * (t % spacing == 0)
         left, right = left + mix * (y @ y.T - left), right + mix * (z.T @ z * mask - right)
-        if t <= 4 or (t % 10 == 0 and t <= 120) or t in (133, 153):
-            noise = shrinkage / min(t, 40)
+        if t <= 4 or (t % 10 == 0 and t <= 120) or t in (140, 160, 180):
+            noise = 1 / min(t, 40)
             grams = shrunk(left, noise / shape[1], [shape[0]]), shrunk(right, noise / shape[0], edges)
             p, q = (exact_root(a / a.diagonal().mean() + (1e-4 + 0.5 / t**2) * np.eye(len(a))) for a in grams)
         m = 0.9 * m + 0.1 * g
         u = p @ (0.9 * m + 0.1 * g) @ q
-        w = 0.99 * w - 0.1 * 0.2 * u / np.sqrt(np.mean(u**2))
-    np.testing.assert_allclose(weight.detach(), w, atol=2e-3)
+        usual += 0.02 * (norm(u) - usual)
+        w = 0.99 * w - 0.1 * 0.2 * u.size**0.5 * u / max(norm(u), usual / 2)
+    assert np.abs(weight.detach().numpy() - w).max() < 2e-3 * np.abs(w - start).max()
+
+
+def test_a_wide_matrix_takes_its_momentum_into_its_grams_at_every_fifth_step():
+    torch.manual_seed(0)
+    weight, taken = nn.Parameter(torch.randn(384, 384, dtype=torch.float64)), []
+    optimizer, gram = LHOpt([weight], 100, policy=None, clipping="none"), torch.zeros(128, 128, dtype=torch.float64)
+    for step in range(1, 36):
+        weight.grad, roots = torch.randn_like(weight), optimizer.state[weight].get("right_root", gram).clone()
+        optimizer.step()
+        before, gram = gram, optimizer.state[weight]["left_gram"][0, :128].clone()
+        taken += [step] * (not torch.equal(before, gram))
+    assert taken == [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 16, 20, 25, 30, 35]
+    ahead = 0.9 * optimizer.state[weight]["momentum"] + 0.1 * weight.grad
+    y = ahead @ torch.block_diag(*roots.view(3, 128, 128))
+    y = y[:128] * ahead.norm() / y.norm()
+    torch.testing.assert_close(gram, (before + y @ y.T) / 2)
 
 
 @pytest.mark.parametrize("others", [1e-3, 1e-8])
@@ -91,8 +105,8 @@ def test_gradients_that_vanish_in_some_layers_give_steps_of_the_usual_size():
 def test_a_dead_unit_leaves_no_denormal_number_in_the_state():
     torch.manual_seed(0)
     weight = torch.nn.Parameter(torch.randn(6, 5))
-    optimizer = LHOpt([weight], policy=None, momentum=0.7, refresh_steps=10)
-    for step in range(330):
+    optimizer = LHOpt([weight], policy=None, momentum=0.8)
+    for step in range(430):
         weight.grad = torch.randn(6, 5) * torch.tensor([[1.0]] * 5 + [[1e-16 * (step < 20)]])
         optimizer.step()
         for name, values in optimizer.state[weight].items():

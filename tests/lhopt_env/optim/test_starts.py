@@ -77,11 +77,12 @@ def test_each_tensor_starts_at_a_rate_for_its_own_size_held_near_what_its_shape_
     assert [rates[f"lr-tensor-{row}"] for row in range(7)] == pytest.approx(expected)
 
 
-def test_the_decay_of_a_matrix_follows_its_own_size():
+def test_the_decay_of_a_matrix_follows_its_own_size(monkeypatch):
+    monkeypatch.setattr("lhopt_env.optim.statistics.MEMORY", 0)
     model = nn.Sequential(nn.Linear(8, 8, bias=False), nn.Linear(8, 2, bias=False))
     nn.init.constant_(model[0].weight, 1e-4), nn.init.constant_(model[1].weight, 0.01)
     groups = [{"params": [layer.weight]} for layer in model]
-    optimizer = LHOpt(groups, 100, policy=None, lr=1e-9, relative_decay=0.03, statistics_memory=0)
+    optimizer = LHOpt(groups, 100, policy=None, lr=1e-9, relative_decay=0.03)
     assert [group["weight_decay"] for group in optimizer.param_groups] == pytest.approx([30, 0.3], rel=1e-4)
     while len(optimizer.history) < 3:
         model(torch.ones(8)).sum().backward()
@@ -97,7 +98,7 @@ def test_a_large_first_layer_does_not_hide_the_size_of_later_steps():
         model = nn.Sequential(nn.Linear(2, 16, bias=False), nn.Linear(16, 16, bias=False), nn.Linear(16, 1))
         model[0].weight.data = first * torch.randn(16, 2).sign()
         model[1].weight.data = 0.01 * torch.randn(16, 16).sign()
-        settings = {"rule": "shampoo", "stand_ins": True, "observers": ["log-update-size"], "lr": 1e-6}
+        settings = {"rule": "shampoo", "fallback_roles": True, "observers": ["log-update-size"], "lr": 1e-6}
         optimizer = LHOpt(model, 400, policy=lambda seen: {}, **settings)
         while not optimizer.history:
             model(torch.randn(8, 2)).square().mean().backward()

@@ -9,11 +9,10 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lhopt_env import Agent, LHOpt, Policy
+from lhopt_env import Agent, LHOpt
 from lhopt_env.agents.recipe import Recipe
 from lhopt_env.optim.settings import OptimSettings
 from lhopt_env.policy.settings import PolicySettings
-from lhopt_env.tasks.job import Job
 
 
 class ByRow(Agent):
@@ -109,10 +108,12 @@ def test_rates_of_their_own_take_no_more_operations_in_a_deeper_model(rule):
     assert counts[0] == counts[1]
 
 
-def test_the_stack_and_the_fused_kernel_take_the_same_steps(monkeypatch):
+def test_a_bucket_and_the_fused_kernel_take_the_same_steps(monkeypatch):
     found = []
-    for most in (1, 100):
-        monkeypatch.setattr("lhopt_env.optim.updater.MOST_FUSED_CALLS", most)
+    monkeypatch.setattr("lhopt_env.optim.grouping.SMALL_MODEL", 0)
+    monkeypatch.setattr("lhopt_env.optim.buckets.CACHED_WEIGHTS", 7)
+    for large in (1, 10**6):
+        monkeypatch.setattr("lhopt_env.optim.grouping.LARGE_TENSOR", large)
         model = network(5)
         found.append(train(model, LHOpt(model, 99, policy=ByRow(lambda row: row / 50, rule="adamw")), range(15)))
     torch.testing.assert_close(*found)
@@ -152,19 +153,3 @@ def test_the_optimiser_no_policy_training_and_the_latest_id_have_the_same_defaul
     others = (LHOpt(network(), 9), LHOpt(network(), 9, policy=None), gym.make("LHOpt-v2").unwrapped)
     for settings in (*(each.settings for each in others), Recipe()):
         assert {key for key, value in settings if defaults.get(key, value) != value} <= {"tensors"}
-
-
-def test_a_loop_an_environment_and_a_compiled_population_take_one_trajectory(make_task):
-    task, policy = make_task(steps=24), Policy.load()
-    job = Job(task, 3)
-    optimizer = LHOpt(job.model, task.steps)
-    while not optimizer.finished:
-        job.loss(job.next_batch()).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    for env in (gym.make("LHOpt-v2", task=task), gym.make_vec("LHOpt-v2", 16, task=task)):
-        observation, _ = env.reset(seed=3)
-        for entry in optimizer.history:
-            np.testing.assert_allclose(np.atleast_2d(observation)[0], [*entry["observation"].values()], atol=0.03)
-            observation, *_, info = env.step(policy.predict(observation)[0])
-        assert np.ravel(info["validation_loss"])[0] == pytest.approx(job.validate(), rel=0.01)

@@ -7,14 +7,12 @@ import os
 import shlex
 import subprocess
 import tempfile
-import warnings
 from functools import cache
 from pathlib import Path
 
-from lhopt_env.files import write_atomically
-from lhopt_env.tasks.suites.sources import cache_folder
+from lhopt_env.files import cache_folder, write_atomically
 
-_PRELUDE, _TRANSFER = (Path(__file__).with_name(name).read_text() for name in ("prelude.h", "transfer.c"))
+_PRELUDE = Path(__file__).with_name("prelude.h").read_text()
 # The code comes vectorised and unrolled, so more optimisation only takes longer. Only -O2 would fuse multiply and add.
 _FLAGS = ("-O1", "-fexpensive-optimizations", "-ffp-contract=fast", "-fno-math-errno", "-march=native", "-w")
 
@@ -35,11 +33,10 @@ class Toolchain:
         self.lanes = 16 if "__AVX512F__" in self._macros else 8 if "__AVX2__" in self._macros else 4
         self.registers = 32 if self.lanes == 16 or "__aarch64__" in self._macros else 16
         zipped = [index // 2 + self.lanes * (index % 2) for index in range(2 * self.lanes)]
-        lists = {"LANES": [self.lanes], "NUMBERS": list(range(self.lanes))}
+        lists = {"LANES": [self.lanes], "REGISTERS": [self.registers], "NUMBERS": list(range(self.lanes))}
         lists |= {"ZIP_LOW": zipped[: self.lanes], "ZIP_HIGH": zipped[self.lanes :]}
         defined = "".join(f"#define {name} {', '.join(map(str, numbers))}\n" for name, numbers in lists.items())
         self._prelude = defined + _PRELUDE
-        self.transfers = ctypes.addressof(ctypes.c_char.in_dll(self.build(_TRANSFER), "transfers"))
 
     def _run(self, *arguments: str, source: str) -> str:
         try:
@@ -69,10 +66,6 @@ class Toolchain:
 
 
 @cache
-def toolchain() -> Toolchain | None:
-    try:
-        return Toolchain(os.environ.get("CC") or "cc")
-    except Unsupported as reason:
-        message = f"Stacks run at about a third of their speed without a C compiler: {reason}."
-        warnings.warn(f"{message} Install gcc or clang, name it in CC, or set compile=False.", stacklevel=2)
-        return None
+def toolchain() -> Toolchain:
+    """Raises `Unsupported` on a machine without one."""
+    return Toolchain(os.environ.get("CC") or "cc")
