@@ -38,7 +38,7 @@ class Snapshot(NamedTuple):
     """`[scopes, roles]`: the share of each scope's weights that has each role."""
     moves: Moves | None = None
     """Zero unless a tracker needs "moves"."""
-    heat: np.ndarray | None = None
+    fall_share: np.ndarray | None = None
     """`[members, scopes]`: each scope's share of the sum of lr |g| |u| over all tensors."""
     weights: np.ndarray | None = None
     """`[scopes]`: each scope's share of the weights that train."""
@@ -68,12 +68,12 @@ def log_weight_growth(snapshot: Snapshot) -> np.ndarray:
 
 def fall_share(snapshot: Snapshot) -> np.ndarray:
     """The scope's share of lr |g| |u|, which bounds what one update does to the loss."""
-    return np.asarray(snapshot.heat)
+    return np.asarray(snapshot.fall_share)
 
 
 def log_fall_per_weight(snapshot: Snapshot) -> np.ndarray:
     """The log of that share, over the scope's share of the weights."""
-    return log_ratio(np.asarray(snapshot.heat), np.asarray(snapshot.weights) + 0 * snapshot.first_ww)
+    return log_ratio(np.asarray(snapshot.fall_share), np.asarray(snapshot.weights) + 0 * snapshot.first_ww)
 
 
 def role_share(snapshot: Snapshot) -> np.ndarray:

@@ -12,7 +12,7 @@ from lhopt_env.tasks.families import FAMILIES
 ROOT = Path(__file__).parents[1]
 PAGES = [
     "README.md",
-    *(f"docs/{name}.md" for name in ("environment", "tasks", "optimizer", "heuristics", "runs", "agents", "mini")),
+    *(f"docs/{name}.md" for name in ("environment", "tasks", "optimizer", "runs", "agents", "mini")),
     "docs/diagnosis.md",
 ]
 EXAMPLES = {

@@ -48,10 +48,10 @@ class Attribution:
         every = entries.any(0, keepdims=True)
         replaced, usual = np.concatenate([every & False, every, entries, every & ~entries]), self._usual @ entries
         moves = np.array([player.act(np.where(replaced, usual, observation)) for observation in self._seen])
-        made, blind, without, alone = np.split(moves, [1, 2, 2 + count], axis=1)
+        made, usual_moves, without, alone = np.split(moves, [1, 2, 2 + count], axis=1)
         # A run that was resumed under this policy holds another one's moves.
         its_own = np.isclose(made[:, 0], self._moves, atol=1e-4).all(1)
-        return (made - without + alone - blind) / 2 * its_own[:, None, None] if its_own.any() else None
+        return (made - without + alone - usual_moves) / 2 * its_own[:, None, None] if its_own.any() else None
 
     def _readings(self, param: int) -> tuple[list[str], np.ndarray]:
         """The run's and then the tensor's own, with their `[decisions, readings]` values."""

@@ -8,6 +8,7 @@ import torch
 
 from lhopt_env.observers.statistics import ratio
 from lhopt_env.observers.sums import Sums
+from lhopt_env.optim.control.clock import LONGEST_PACE
 from lhopt_env.optim.control.hyperparameters import USUAL_CLIP
 from lhopt_env.optim.core import InnerOptimizer
 from lhopt_env.optim.heuristics.repeats import MARKED_EXAMPLES
@@ -152,7 +153,7 @@ def from_format_4(run: dict[str, Any]) -> dict[str, Any]:
 
 
 def from_format_5(run: dict[str, Any]) -> dict[str, Any]:
-    """That format had settings that are constants now, and a long run of the quadratic clock had more windows."""
+    """That format had settings that are constants now, and a long run warmed up and decided as a shorter one does."""
     core, settings = dict(run["core"]), run["settings"]
     updater, pretrained = dict(core["updater"]), dict(core["pretrained"])
     updater.pop("reached", None)
@@ -161,8 +162,10 @@ def from_format_5(run: dict[str, Any]) -> dict[str, Any]:
     if repeats := core.get("repeats"):
         resized = {name: [np.resize(repeats[name], MARKED_EXAMPLES).tolist()] for name in ("marks", "visits")}
         core["repeats"] = repeats | resized
-    moved = settings.get("quick_start") and settings["clock"] == "quadratic" and (run["total_steps"] or 0) > 4000
-    return run | {"core": core, "settings": in_todays_terms(settings), "new_clock": moved}
+    if quick := settings.get("quick_start") and (run["total_steps"] or 0) > LONGEST_PACE:
+        settings = settings | {"warmup": settings["warmup"] * LONGEST_PACE / run["total_steps"]}
+    new_clock = quick and settings["clock"] == "quadratic"
+    return run | {"core": core, "settings": in_todays_terms(settings), "new_clock": new_clock}
 
 
 def completed(run: dict[str, Any], entries: Sequence[dict[str, Any]]) -> tuple[dict[str, Any], list[dict[str, Any]]]:

@@ -20,6 +20,7 @@ from lhopt_env.optim.control.hyperparameters import Hyperparameters
 from lhopt_env.optim.gradients import Accumulator, gradient_norms, sharded_norms, zero_rows
 from lhopt_env.optim.heuristics.base import Evidence, Heuristic
 from lhopt_env.optim.invalid.counts import InvalidSteps
+from lhopt_env.optim.layout import drop_misfits
 from lhopt_env.optim.native.library import usual_norm
 from lhopt_env.optim.params import (
     USUAL_RMS,
@@ -264,6 +265,10 @@ class InnerOptimizer:
         self.hyper.dropouts.restart_from(earlier.hyper.dropouts.starts)
         self.average.kept, self.average.statistics = earlier.average.kept, earlier.average.statistics
         self.updater.continue_from(earlier.updater)
+        # Blocks and sketches follow the model's size.
+        changed = [drop_misfits(param, rule) for param, rule in zip(self.params, self.updater.rules, strict=True)]
+        self.statistics.paths.state.marked[:, changed] = 0
+        self.statistics.state.paired *= not any(changed)
         self.clock.refresh()
         self._start_parameters((self._ones > 0)[:, None] & (np.arange(len(self.params)) >= len(earlier.params)))
 

@@ -16,6 +16,7 @@ from lhopt_env.optim.params import Param, trainable_size
 from lhopt_env.optim.rules.adam import Adam
 from lhopt_env.optim.rules.base import Coefficients, Kernels, Rule
 from lhopt_env.optim.rules.sgd import PlainSgd
+from lhopt_env.optim.rules.shampoo import Shampoo
 
 # From this size on, a call of the fused kernel for one tensor costs less than a bucket's further passes over it.
 LARGE_TENSOR = 2**15
@@ -45,8 +46,8 @@ def kind_of(param: Param, rule: Rule, members: int, small: bool, shared: bool, h
         return way, alone
     # A shard, and another rank's share of the work, are each of one shape.
     shape = (param.stacks_with, rule) if way is FusedBucket or param.shard or divided else None
-    decay = param.exact_decay, param.role == "vector"
-    return way, type(rule), rule.cadence, shape, weight.dtype, weight.device, decay, history
+    decay, cadence = (param.exact_decay, param.role == "vector"), isinstance(rule, Shampoo) and rule.cadence
+    return way, type(rule), cadence, shape, weight.dtype, weight.device, decay, history
 
 
 class Grouping:

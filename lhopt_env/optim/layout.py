@@ -54,6 +54,15 @@ def state_shapes(param: Param, rule: Rule, members: int) -> dict[str, tuple[int,
     return shapes
 
 
+def drop_misfits(param: Param, rule: Rule) -> bool:
+    """Of a single run's state. Where a preconditioner does not fit, the rule begins again. Returns whether any went."""
+    shapes = state_shapes(param, rule, 1)
+    misfits = {name for name in shapes.keys() & param.state.keys() if param.state[name].shape != shapes[name]}
+    for name in misfits if misfits.isdisjoint(rule.extra_state()) else shapes:
+        param.state.pop(name, None)
+    return bool(misfits)
+
+
 def in_buckets(params: Sequence[Param], kinds: Mapping[int, Hashable]) -> list[list[int]]:
     """The indices of `kinds`, in lists of one kind that have at most `MOST_WEIGHTS`, or a single parameter."""
     groups: dict[Hashable, list[list[int]]] = {}

@@ -23,21 +23,29 @@ class MasterWeights:
 
     def __init__(self, parameters: Sequence[Tensor], params: Sequence[Param]) -> None:
         self._parameters, self._params = parameters, params
-        self._indirect: list[int] = []
         self._stored: dict[int, Tensor] = {}
         """The 16-bit weights of this step."""
         self._kinds: dict[int, Any] = {}
         self._stacks: list[tuple[list[int], FlatState]] = []
-        for index, (parameter, param) in enumerate(zip(parameters, params, strict=True)):
+        self._link()
+
+    def _link(self) -> None:
+        """Again whenever the model has been cast."""
+        self._dtypes, self._indirect = [parameter.dtype for parameter in self._parameters], list[int]()
+        for index, (parameter, param) in enumerate(zip(self._parameters, self._params, strict=True)):
             param.weight = own_values(parameter, param.shard)
             if param.weight is not parameter or parameter.dtype in HALVES:
                 self._indirect.append(index)
+            if param.weight.dtype not in HALVES:
+                param.state.pop("master", None)
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy stacks them again, since a pickle does not keep views.
         return vars(self) | {"_kinds": {}, "_stacks": []}
 
     def gradients(self) -> list[Tensor | None]:
+        if [parameter.dtype for parameter in self._parameters] != self._dtypes:
+            self._link()
         gradients = [real_gradient(parameter) for parameter in self._parameters]
         for index in self._indirect:
             param, gradient = self._params[index], gradients[index]

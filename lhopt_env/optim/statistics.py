@@ -182,11 +182,11 @@ class Statistics:
             sums = self._without_dominant_input(sums)
         sizes, plain = self._role_sizes.sum(0), sampler.state.sums
         moves = self._moves(hyper, updater, schedule) if self.paths.wanted else None
-        heat = hyper.values["lr"] * np.sqrt(plain[..., _GG] * plain[..., UU])
-        heat, learning = ratio(heat, heat.sum(1, keepdims=True)), sizes * sampler.sampled.any(0)
+        fall_share = hyper.values["lr"] * np.sqrt(plain[..., _GG] * plain[..., UU])
+        fall_share, learning = ratio(fall_share, fall_share.sum(1, keepdims=True)), sizes * sampler.sampled.any(0)
 
         def snapshot(sums: np.ndarray, add: Callable[[np.ndarray], np.ndarray], multipliers: np.ndarray) -> Snapshot:
-            shares = add(heat)
+            shares = add(fall_share)
             fields = [0 * shares] * len(Moves._fields) if moves is None else map(add, moves.transpose(2, 0, 1))
             return sampler.snapshot(sums, add, hyper.values["lr"], added_ww)._replace(
                 run=run,
@@ -194,7 +194,7 @@ class Statistics:
                 summaries=self.summaries.report(),
                 roles=ratio(add(self._role_sizes).T, add(sizes[None]).T),
                 moves=Moves(*fields),
-                heat=shares,
+                fall_share=shares,
                 weights=add(learning[None])[0] / max(1, learning.sum()),
             )
 

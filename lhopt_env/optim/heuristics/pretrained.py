@@ -13,6 +13,7 @@ from lhopt_env.optim.control.clock import Clock
 from lhopt_env.optim.heuristics.base import Adjustment, Evidence, Heuristic, Start
 from lhopt_env.optim.heuristics.repeats import Repeats
 from lhopt_env.optim.params import Param, membership, telling_sizes, typical
+from lhopt_env.optim.rules import LARGE_MODEL
 from lhopt_env.optim.rules.sides import LARGEST_BLOCK
 from lhopt_env.optim.settings import OptimSettings
 
@@ -127,10 +128,11 @@ class Pretrained(Heuristic):
         # New matrices too: a head that an agent drives faster hides from the multiplier that the body is too slow.
         np.copyto(state.ceilings, ceiling[:, None] * multiple, where=start.where)
         np.copyto(state.trained, protected & ~new, where=start.where)
+        large = sum(param.size for param in params) >= LARGE_MODEL
         for index in np.flatnonzero(start.where.all(0)).tolist():
             # Beside fine-tuning's small batches, whitening a wide matrix takes far more time than it saves in steps.
             # The ranks of a sharded model divide that work.
-            wide = min(params[index].matrix) > LARGEST_BLOCK and not params[index].shard
+            wide = large and min(params[index].matrix) > LARGEST_BLOCK and not params[index].shard
             params[index].whitened = False if wide and state.trained[:, index].all() else None
 
     def adjust(self, adjustment: Adjustment) -> None:

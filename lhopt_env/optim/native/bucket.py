@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lhopt_env.observers.sums import DotProducts
 from lhopt_env.optim.buckets import Bucket
-from lhopt_env.optim.native.library import address, is_readable, library, pointers
+from lhopt_env.optim.native.library import address, are_floats, library, pointers
 from lhopt_env.optim.params import Gradients, Param
 from lhopt_env.optim.rules.adam import Adam
 from lhopt_env.optim.rules.base import Rule
@@ -24,7 +24,7 @@ class NativeBucket(Bucket):
     @staticmethod
     def takes(param: Param, rule: Rule) -> bool:
         known = rule == Adam() or (isinstance(rule, Shampoo) and rule.cadence == 1)
-        return known and param.matrices == param.stride == 1 and is_readable([param.weight]) and library() is not None
+        return known and param.matrices == param.stride == 1 and are_floats([param.weight]) and library() is not None
 
     @property
     def room(self) -> int:

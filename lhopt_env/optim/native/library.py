@@ -46,16 +46,16 @@ def library() -> Any:
     return built
 
 
-def is_readable(tensors: Sequence[Any]) -> bool:
-    """Whether their memory is plain floats."""
-    return _READABLE.issuperset(map(_kind, tensors)) and all(map(Tensor.is_contiguous, tensors))
+def are_floats(tensors: Sequence[Any]) -> bool:
+    """Whether they are plain float32 tensors on the CPU."""
+    return _READABLE.issuperset(map(_kind, tensors))
 
 
 def pointers(tensors: Sequence[Any]) -> "array[int] | None":
     """`None` where torch has to do the work, as also under a dispatch mode, which expects to see all of it."""
-    return (
-        array("q", map(Tensor.data_ptr, tensors)) if is_readable(tensors) and not is_in_torch_dispatch_mode() else None
-    )
+    if are_floats(tensors) and all(map(Tensor.is_contiguous, tensors)) and not is_in_torch_dispatch_mode():
+        return array("q", map(Tensor.data_ptr, tensors))
+    return None
 
 
 def address(numbers: "array[int]") -> int:

@@ -17,6 +17,8 @@ from lhopt_env.optim.settings import OptimSettings
 MOST_ROWS = {"embedding": 256, "head": 4096}
 # From this many weights on, Shampoo's state is no larger than AdamW's. Below, it spends a few MB to be better.
 COMPACT_FROM = 250_000
+# From this many on, whitening is most of a step's time, and some of its gain in steps is given up for that.
+LARGE_MODEL = 2_000_000
 
 
 def rule_for(param: Param, settings: OptimSettings, weights: int, whitened: bool | None = None) -> Rule:
@@ -28,5 +30,5 @@ def rule_for(param: Param, settings: OptimSettings, weights: int, whitened: bool
     if settings.rule == "shampoo" and param.role != "vector" and min(param.matrix) >= 2:
         usual = param.matrix[0] <= MOST_ROWS.get(param.role, math.inf)
         if usual if whitened is None else whitened:
-            return Shampoo.of(param.matrix, weights >= COMPACT_FROM)
+            return Shampoo.of(param.matrix, weights >= COMPACT_FROM, weights >= LARGE_MODEL)
     return Adam()

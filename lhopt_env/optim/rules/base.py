@@ -81,11 +81,6 @@ class Rule:
     elementwise: ClassVar[bool] = False
     """Whether it treats each weight alone. It then works on a shard, and has a `last_direction`."""
 
-    @property
-    def cadence(self) -> int:
-        """Rules that differ in this do different work at a step, and cannot share a bucket."""
-        return 1
-
     def extra_state(self) -> dict[str, tuple[int, ...]]:
         """One matrix's shape of each other tensor of state. All state starts at zero."""
         return {}

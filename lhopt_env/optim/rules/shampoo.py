@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -79,17 +79,21 @@ class Shampoo(Rule):
 
     P and Q are the inverse roots of running means of (G Q)(G Q)' and (P G)'(P G), with G Q and P G scaled to the norm
     of G. Each side is thus estimated in the space that the other has whitened. G is the gradient, or N if the
-    matrix is wide.
+    cadence skips gradients.
     """
 
     left: Side
     right: Side
+    cadence: int = 1
+    """The spacing of the gradients that the Grams take, early in a run."""
 
     @classmethod
-    def of(cls, matrix: tuple[int, int], compact: bool) -> "Shampoo":
-        """With `compact`, blocks shrink until they hold one number per weight."""
+    def of(cls, matrix: tuple[int, int], compact: bool, thrifty: bool) -> "Shampoo":
+        """With `compact`, blocks hold at most one number per weight. `thrifty` lets a wide one sample less."""
         most_numbers = math.prod(matrix) / 2 if compact else math.inf
-        return cls(*(Side.of(length, most_numbers) for length in matrix))
+        left, right = (Side.of(length, most_numbers) for length in matrix)
+        wide = min(right.length / left.size, left.length / right.size) >= WIDE
+        return cls(left, right, WIDE_SPACING if thrifty and wide else 1)
 
     def extra_state(self) -> dict[str, tuple[int, ...]]:
         sides = {"left": self.left, "right": self.right}
@@ -102,12 +106,6 @@ class Shampoo(Rule):
         share = REFRESH_SHARE if self.cadence == 1 else WIDE_REFRESH_SHARE
         rounds = np.clip(steps * share // REFRESH_STEPS, 1, LONGEST_REFRESH // REFRESH_STEPS)
         return (steps // REFRESH_STEPS + rounds) * REFRESH_STEPS * (count >= FIRST_REFRESHES)
-
-    @cached_property
-    def cadence(self) -> int:
-        """The spacing of the gradients that the Grams take, early in a run."""
-        vectors = min(self.right.length / self.left.size, self.left.length / self.right.size)
-        return WIDE_SPACING if vectors >= WIDE else 1
 
     def gram_mixes(self, context: Context) -> list[float]:
         """For each member, the weight of this update's sample in the Gram matrices."""

@@ -142,6 +142,44 @@ def test_a_tensor_that_is_too_large_to_keep_a_workspace_for_takes_the_same_steps
     assert min(bucket.u.untyped_storage().nbytes() for bucket in optimizer._core.updater.buckets) == 0
 
 
+@pytest.mark.parametrize("added", [(190, 500), (500, 500)], ids=["other sketches", "other blocks too"])
+def test_a_group_that_changes_the_layout_of_the_state_is_added_and_resumes(added):
+    def fit(weights, optimizer, steps):
+        for step in steps:
+            torch.manual_seed(step)
+            for weight in weights:
+                weight.grad = weight.detach() + 0.01 * torch.randn_like(weight)
+            optimizer.step()
+
+    weights = [nn.Parameter(torch.full(shape, 0.1)) for shape in ((140, 140), (300, 300), added)]
+    optimizer = LHOpt(weights[:2], 40)
+    fit(weights[:2], optimizer, range(7))
+    optimizer.add_param_group({"params": weights[2:]})
+    sizes = [weight.norm() for weight in weights]
+    fit(weights, optimizer, range(7, 12))
+    assert all(weight.norm() < size for weight, size in zip(weights, sizes, strict=True))
+    others = [nn.Parameter(weight.detach().clone()) for weight in weights]
+    resumed = LHOpt([{"params": others[:2]}, {"params": others[2:]}], 40)
+    resumed.load_state_dict(optimizer.state_dict())
+    fit(weights, optimizer, range(12, 15)), fit(others, resumed, range(12, 15))
+    assert all(map(torch.equal, weights, others))
+
+
+def test_a_model_may_be_cast_to_16_bits_and_back_on_the_way():
+    found = []
+    for dtype in (torch.float32, torch.bfloat16):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(6, 9), nn.Tanh(), nn.Linear(9, 1))
+        optimizer = LHOpt(model, 60, policy=None, lr=0.01)
+        for step, x in enumerate(torch.randn(40, 32, 6)):
+            x = x.to(dtype if 10 <= step < 25 else torch.float32)
+            (model.to(x.dtype)(x) - x[:, :1]).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        found.append(nn.utils.parameters_to_vector(model.parameters()))
+    torch.testing.assert_close(*found, atol=0.01, rtol=0)
+
+
 def test_a_sketch_reads_the_cosines_of_a_large_model():
     weight, steady = nn.Parameter(torch.randn(1000, 400)), torch.randn(1000, 400)
     noisy = lambda _, generator: [steady + torch.randn(1000, 400, generator=generator)]  # noqa: E731

@@ -108,3 +108,11 @@ def test_each_tensor_has_its_own_observations_and_moves():
 def test_bad_extensions(settings, message):
     with pytest.raises(ValueError, match=message):
         LHOpt(network(), 10, policy=None, **settings)
+
+
+def test_the_agent_moves_each_tensors_rate_under_a_torch_rule():
+    model, rows = network(), {"tensor_actions": ["lr"], "tensor_observers": ["log-update-rms"]}
+    optimizer = LHOpt(model, 66, rule=torch.optim.RMSprop, policy=lambda seen: {"lr-tensor-0": -0.3}, **rows)
+    train(model, optimizer, range(6))
+    rates = [optimizer.hyperparameters[f"lr-tensor-{row}"] for row in (0, 1)]
+    assert rates == pytest.approx([0.01 * np.exp(-0.3 * len(optimizer.history)), 0.01])

@@ -132,15 +132,17 @@ def fit(model, optimizer, steps):
     return nn.utils.parameters_to_vector(model.parameters())
 
 
-@pytest.mark.parametrize("trained", [False, True])
-def test_only_a_wide_matrix_that_is_pretrained_takes_adam(trained):
+@pytest.mark.parametrize(("trained", "large"), [(False, True), (True, False), (True, True)])
+def test_only_a_wide_matrix_of_a_large_pretrained_model_takes_adam(trained, large, monkeypatch):
+    monkeypatch.setattr("lhopt_env.optim.heuristics.pretrained.LARGE_MODEL", 10**4 if large else 10**5)
     model, optimizer = wide(trained)
     fit(model, optimizer, range(2))
-    assert ["variance" in optimizer.state[layer.weight] for layer in model[::2]] == [trained, False, False]
+    assert ["variance" in optimizer.state[layer.weight] for layer in model[::2]] == [trained and large, False, False]
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-def test_such_a_run_resumes_through_a_distributed_checkpoint_in_a_model_that_was_built_anew(tmp_path):
+def test_such_a_run_resumes_through_a_distributed_checkpoint_in_a_model_that_was_built_anew(tmp_path, monkeypatch):
+    monkeypatch.setattr("lhopt_env.optim.heuristics.pretrained.LARGE_MODEL", 0)
     (model, optimizer), (other, resumed) = wide(True), wide(False)
     fit(model, optimizer, range(7))
     dcp.save(dict(zip("mo", get_state_dict(model, optimizer), strict=True)), checkpoint_id=tmp_path)

@@ -62,7 +62,8 @@ def test_the_rule_follows_its_formulas(shape, edges, steps):
     assert np.abs(weight.detach().numpy() - w).max() < 2e-3 * np.abs(w - start).max()
 
 
-def test_a_wide_matrix_takes_its_momentum_into_its_grams_at_every_fifth_step():
+def test_a_wide_matrix_takes_its_momentum_into_its_grams_at_every_fifth_step(monkeypatch):
+    monkeypatch.setattr("lhopt_env.optim.rules.LARGE_MODEL", 10**5)
     torch.manual_seed(0)
     weight, taken = nn.Parameter(torch.randn(384, 384, dtype=torch.float64)), []
     optimizer, gram = LHOpt([weight], 100, policy=None, clipping="none"), torch.zeros(128, 128, dtype=torch.float64)
