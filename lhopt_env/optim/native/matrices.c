@@ -55,7 +55,9 @@ static void product(Matrix c, Matrix a, Matrix b, long m, long n, long depth) {
 static float dot(const float *x, const float *y, long size) {
     V sums[4] = {0};
     for (; size >= 4 * LANES; size -= 4 * LANES) {
-        UNROLLED for (int i = 0; i < 4; i++, x += LANES, y += LANES) sums[i] += read_floats(x, LANES) * read_floats(y, LANES);
+        UNROLLED for (int i = 0; i < 4; i++, x += LANES, y += LANES) {
+            sums[i] += read_floats(x, LANES) * read_floats(y, LANES);
+        }
     }
     EACH_VECTOR(size, sums[0] += READ(x) * READ(y))
     return total(sums[0] + sums[1] + sums[2] + sums[3]);
@@ -72,11 +74,16 @@ static void invert(float *a, long n) {
         float *panel = a + first * n;
         for (long k = 0; k < PANEL; k++) {
             float *pivots = panel + k * n, factors[PANEL], inverse = 1 / pivots[first + k];
-            UNROLLED for (long r = 0; r < PANEL; r++) factors[r] = panel[r * n + first + k], panel[r * n + first + k] = 0;
+            UNROLLED for (long r = 0; r < PANEL; r++) {
+                factors[r] = panel[r * n + first + k];
+                panel[r * n + first + k] = 0;
+            }
             factors[k] = 0, pivots[first + k] = 1;
             for (long at = 0, count = LANES; at < n; at += LANES) {
                 V scaled = READ(pivots) * inverse;
-                UNROLLED for (long r = 0; r < PANEL; r++) WRITE(panel + r * n, READ(panel + r * n) - factors[r] * scaled);
+                UNROLLED for (long r = 0; r < PANEL; r++) {
+                    WRITE(panel + r * n, READ(panel + r * n) - factors[r] * scaled);
+                }
                 WRITE(pivots, scaled);
             }
         }
@@ -85,10 +92,16 @@ static void invert(float *a, long n) {
         for (float *row = a; row < a + n * n; row += 2 * n) {
             if (row >= panel && row < panel + PANEL * n) continue;
             V upper[PANEL], lower[PANEL];
-            UNROLLED for (long k = 0; k < PANEL; k++) upper[k] = splat(row[first + k]), lower[k] = splat(row[n + first + k]);
+            UNROLLED for (long k = 0; k < PANEL; k++) {
+                upper[k] = splat(row[first + k]);
+                lower[k] = splat(row[n + first + k]);
+            }
             for (long at = 0, count = LANES; at < n; at += LANES) {
                 V x = READ(row), y = READ(row + n);
-                UNROLLED for (long k = 0; k < PANEL; k++) x -= upper[k] * READ(panel + k * n), y -= lower[k] * READ(panel + k * n);
+                UNROLLED for (long k = 0; k < PANEL; k++) {
+                    x -= upper[k] * READ(panel + k * n);
+                    y -= lower[k] * READ(panel + k * n);
+                }
                 WRITE(row, x), WRITE(row + n, y);
             }
         }

@@ -1,4 +1,4 @@
-/* The update of a `NativeBucket`. It follows rules/adam.py, rules/shampoo.py, rules/sides.py and `Bucket.descend`. */
+/* The update of a `NativeBucket`. It follows `Adam`, `Shampoo`, `Side` and `Bucket.descend`. */
 
 typedef struct { int64_t length, blocks, size; float *gram, *root; } Side;
 /* Under Adam it has a variance, and under Shampoo all that follows that. */
@@ -24,7 +24,9 @@ static void times_right_root(const Param *p, float *to, float *x) {
 
 static void left_root_times(const Param *p, float *to, float *x) {
     long m = p->right.length;
-    EACH_BLOCK(p->left) product((Matrix){to + start * m, m, 1}, BLOCK(root, p->left), (Matrix){x + start * m, m, 1}, n, m, n);
+    EACH_BLOCK(p->left) {
+        product((Matrix){to + start * m, m, 1}, BLOCK(root, p->left), (Matrix){x + start * m, m, 1}, n, m, n);
+    }
 }
 
 /* Takes the rows of y, brought to this norm, into a side's Gram matrices. */
@@ -35,7 +37,8 @@ static void add_to_grams(Side side, float *y, long rows, float norm, float mix, 
     EACH_BLOCK(side) {
         float *gram = BLOCK(gram, side).at;
         if (n < side.size) memset(work, 0, 4 * side.size * side.size);
-        product((Matrix){work, side.size, 1}, (Matrix){y + start, 1, side.length}, (Matrix){y + start, side.length, 1}, n, n, rows);
+        Matrix block = {y + start, side.length, 1}, turned = {y + start, 1, side.length};
+        product((Matrix){work, side.size, 1}, turned, block, n, n, rows);
         EACH_VECTOR(side.size * side.size, WRITE(gram, lerp(READ(gram), READ(work), splat(mix))))
     }
 }
@@ -47,7 +50,8 @@ static void start_from_identity(Side side) {
     }
 }
 
-void update_grams(const Param *own, long count, float **weights, const double *table, long params, float *work, float mix) {
+void update_grams(const Param *own, long count, float **weights, const double *table, long params, float *work,
+                  float mix) {
     float **gradients = weights + count;
     EACH_PARAM {
         long rows = p->left.length, columns = p->right.length;
@@ -119,7 +123,8 @@ static float shampoo(const Param *p, const float *gradient, float scale, float m
     left_root_times(p, p->direction, work);
     float norm = norm_of(p->direction, p->size);
     *p->usual_norm += USUAL_MIX * mix * (norm - *p->usual_norm);
-    return UPDATE_RMS * __builtin_sqrt(p->size) / __builtin_fmax(__builtin_fmax(norm, FADE_BELOW * *p->usual_norm), 1e-30);
+    double divisor = __builtin_fmax(norm, FADE_BELOW * *p->usual_norm);
+    return UPDATE_RMS * __builtin_sqrt(p->size) / __builtin_fmax(divisor, 1e-30);
 }
 
 static void adam(const Param *p, const float *gradient, float scale, float mix, float mix_two, float eps, float *u) {
@@ -129,10 +134,12 @@ static void adam(const Param *p, const float *gradient, float scale, float mix, 
         WRITE(p->momentum, m); WRITE(p->variance, v); WRITE(u, m / (root(v) + eps)))
 }
 
-void update(const Param *own, long count, float **weights, const double *table, long params, float *work, int decays_idle) {
+void update(const Param *own, long count, float **weights, const double *table, long params, float *work,
+            int decays_idle) {
     float **gradients = weights + count;
     EACH_PARAM {
-        float scale = COEFFICIENT(SCALE), mix = COEFFICIENT(MIX), lr = COEFFICIENT(LR), decay = COEFFICIENT(WEIGHT_DECAY);
+        float scale = COEFFICIENT(SCALE), mix = COEFFICIENT(MIX);
+        float lr = COEFFICIENT(LR), decay = COEFFICIENT(WEIGHT_DECAY);
         float *direction = p->variance ? work : p->direction, factor = COEFFICIENT(ADAM_GAIN);
         if (p->variance) adam(p, *gradients, scale, mix, COEFFICIENT(MIX_TWO), COEFFICIENT(EPS), direction);
         else factor = shampoo(p, *gradients, scale, mix, work);
