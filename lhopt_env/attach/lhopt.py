@@ -315,15 +315,17 @@ class LHOpt(torch.optim.Optimizer):
 
     def _read(self, gradients: list[Tensor | None], loss: Any, more: list[Tensor]) -> tuple[Any, float | None, Any]:
         """The gradient's norm, the loss and `more`. With what else is wanted they are the step's one read."""
-        repeats, on_device = repeats_of(self._core), isinstance(loss, Tensor)
-        also = ([_local(loss)] if on_device else []) + ([self._inputs.take()] if self._inputs is not None else [])
+        repeats, on_device = repeats_of(self._core), isinstance(loss, Tensor) and not (loss := _local(loss)).is_cpu
+        also = ([loss] if on_device else []) + ([self._inputs.take()] if self._inputs is not None else [])
         sampled = self._evaluation.before_step()
         norms, found = self._core.norms(gradients, sampled + more + also)
         self._evaluation.see(found[: len(sampled)])
         found = found[len(sampled) :]
         if self._inputs is not None and repeats is not None:
             repeats.see(_ONLY, found[-1:], self._group.ranks if self._group else None)
-        return norms, None if loss is None else float(found[len(more)][0] if on_device else loss), found[: len(more)]
+        if isinstance(loss, Tensor):
+            loss = (found[len(more)] if on_device else loss).item()
+        return norms, None if loss is None else float(loss), found[: len(more)]
 
     def _check_loop(self) -> None:
         if written := self._display.overwritten(self.param_groups):

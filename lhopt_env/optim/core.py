@@ -125,7 +125,7 @@ class InnerOptimizer:
         if self._shards is not None:
             return sharded_norms(gradients, self._shards, also)
         if self.updater.is_small and (norm := usual_norm(gradients)) is not None:
-            return np.array([norm]), read(also)
+            return np.array([norm]), [read([each])[0] for each in also]
         return gradient_norms(gradients, self.members, self.updater.kernels, also)
 
     def _check(
