@@ -18,6 +18,7 @@ from lhopt_env.attach.evaluation import Evaluation
 from lhopt_env.attach.explanation import explain
 from lhopt_env.attach.groups import Ascent, Display, flattened, params_of, with_options
 from lhopt_env.attach.health import trouble
+from lhopt_env.attach.hooking import hooked_when_needed
 from lhopt_env.attach.interrupts import Uninterrupted
 from lhopt_env.attach.no_sync import reconcile
 from lhopt_env.attach.options import agent_and_settings, as_budget, check_group, check_keywords
@@ -238,6 +239,7 @@ class LHOpt(torch.optim.Optimizer):
             self._warned.add(message)
             warnings.warn(message, stacklevel=depth)
 
+    @hooked_when_needed
     def step(self, closure: Callable[[], Any] | None = None, *, loss: Tensor | float | None = None) -> Any:
         """Takes this micro-batch's gradients. The loss is optional: it is recorded, and a policy may read it."""
         self._outside_averaged("step")

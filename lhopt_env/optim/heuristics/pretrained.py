@@ -128,12 +128,18 @@ class Pretrained(Heuristic):
         # New matrices too: a head that an agent drives faster hides from the multiplier that the body is too slow.
         np.copyto(state.ceilings, ceiling[:, None] * multiple, where=start.where)
         np.copyto(state.trained, protected & ~new, where=start.where)
-        large = sum(param.size for param in params) >= LARGE_MODEL
+        takes_adam = self._is_costly_to_whiten()
         for index in np.flatnonzero(start.where.all(0)).tolist():
-            # Beside fine-tuning's small batches, whitening a wide matrix takes far more time than it saves in steps.
-            # The ranks of a sharded model divide that work.
-            wide = large and min(params[index].matrix) > LARGEST_BLOCK and not params[index].shard
-            params[index].whitened = False if wide and state.trained[:, index].all() else None
+            params[index].whitened = False if takes_adam else None
+
+    def _is_costly_to_whiten(self) -> bool:
+        """Beside fine-tuning's small batches, whitening wide matrices takes far more time than it saves in steps.
+
+        The ranks of a sharded model divide that work. The head goes with the body, since a mix of rules did badly.
+        """
+        params, trained = self._params, self.state.trained.all(0)
+        wide = [param.trainable and min(param.matrix) > LARGEST_BLOCK and not param.shard for param in params]
+        return sum(param.size for param in params) >= LARGE_MODEL and bool((trained & wide).any())
 
     def adjust(self, adjustment: Adjustment) -> None:
         state, log = self.state, adjustment.log_weight_decay

@@ -24,9 +24,12 @@ REFRESH_STEPS, LONGEST_REFRESH = 10, 60
 REFRESH_SHARE = 1 / 6
 # Updates that get new preconditioners in any case, since the first Gram matrices change fast.
 FIRST_REFRESHES = 4
-# A sample costs twice what the preconditioning does. Where one gives each block this many times its size in vectors,
-# it is enough to take one in so many. With so few, new preconditioners are worth their time less often.
-WIDE, WIDE_SPACING, WIDE_REFRESH_SHARE = 3, 5, 1 / 2
+# A matrix is wide if one gradient gives each block this many times its size in vectors.
+WIDE = 3
+# A sample costs twice what the preconditioning does, so a large model's wide matrices take one in so many steps.
+WIDE_SPACING = 10
+# Their Gram matrices remember the first of these shares of the run, and their preconditioners last for the second.
+WIDE_MEMORY, WIDE_REFRESH_SHARE = 1 / 5, 1 / 2
 UPDATE_RMS = 0.2
 # The update shrinks with the momentum, once that is below this share of its usual size.
 FADE_BELOW = 0.5
@@ -41,7 +44,8 @@ def _gram_mix(count: float, cadence: int) -> float:
     if count == 0 or count % spacing:
         return 0
     # Fewer samples must not mean older ones, while the gradients still change fast.
-    return max(1 / count, min(cadence * spacing / count, 1 / 2), GRAM_MIX * spacing**0.5)
+    recent = min(spacing / (WIDE_MEMORY * count), 1 / 2) if cadence > 1 else 0
+    return max(1 / count, recent, GRAM_MIX * spacing**0.5)
 
 
 def _padded(x: Tensor, left: Side, right: Side) -> Tensor:

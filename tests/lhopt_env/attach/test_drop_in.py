@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.optim import lr_scheduler
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from lhopt_env import LHOpt
 
@@ -264,3 +265,20 @@ def test_a_loop_that_accumulates_is_told_unless_it_has_no_budget():
                 model(torch.ones(4)).sum().backward()
                 train(model, optimizer, [step])
         assert sum("accumulates 2" in str(each.message) for each in caught) == expected
+
+
+def test_step_hooks_run_once_and_the_profiler_sees_the_step():
+    model, calls = nn.Linear(2, 1), []
+    optimizer = LHOpt(model, 20)
+    model(torch.ones(2)).sum().backward()
+    registers = (optimizer.register_step_pre_hook, optimizer.register_step_post_hook)
+    for number, register in enumerate(
+        (*registers, register_optimizer_step_pre_hook, register_optimizer_step_post_hook)
+    ):
+        with register(lambda *_, number=number: calls.append(number)):
+            optimizer.step()
+        optimizer.step()
+    assert calls == [0, 1, 2, 3]
+    with torch.profiler.profile() as profile:
+        optimizer.step()
+    assert "Optimizer.step#LHOpt.step" in {event.name for event in profile.events()}

@@ -133,11 +133,11 @@ def fit(model, optimizer, steps):
 
 
 @pytest.mark.parametrize(("trained", "large"), [(False, True), (True, False), (True, True)])
-def test_only_a_wide_matrix_of_a_large_pretrained_model_takes_adam(trained, large, monkeypatch):
+def test_only_a_large_and_wide_pretrained_model_takes_adam(trained, large, monkeypatch):
     monkeypatch.setattr("lhopt_env.optim.heuristics.pretrained.LARGE_MODEL", 10**4 if large else 10**5)
     model, optimizer = wide(trained)
     fit(model, optimizer, range(2))
-    assert ["variance" in optimizer.state[layer.weight] for layer in model[::2]] == [trained and large, False, False]
+    assert ["variance" in optimizer.state[layer.weight] for layer in model[::2]] == [trained and large] * 3
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")

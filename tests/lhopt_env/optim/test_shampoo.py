@@ -62,17 +62,17 @@ def test_the_rule_follows_its_formulas(shape, edges, steps):
     assert np.abs(weight.detach().numpy() - w).max() < 2e-3 * np.abs(w - start).max()
 
 
-def test_a_wide_matrix_takes_its_momentum_into_its_grams_at_every_fifth_step(monkeypatch):
+def test_a_wide_matrix_takes_its_momentum_into_its_grams_at_every_tenth_step(monkeypatch):
     monkeypatch.setattr("lhopt_env.optim.rules.LARGE_MODEL", 10**5)
     torch.manual_seed(0)
     weight, taken = nn.Parameter(torch.randn(384, 384, dtype=torch.float64)), []
     optimizer, gram = LHOpt([weight], 100, policy=None, clipping="none"), torch.zeros(128, 128, dtype=torch.float64)
-    for step in range(1, 36):
+    for step in range(1, 51):
         weight.grad, roots = torch.randn_like(weight), optimizer.state[weight].get("right_root", gram).clone()
         optimizer.step()
         before, gram = gram, optimizer.state[weight]["left_gram"][0, :128].clone()
         taken += [step] * (not torch.equal(before, gram))
-    assert taken == [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 16, 20, 25, 30, 35]
+    assert taken == [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 16, 20, 24, 28, 32, 36, 40, 50]
     ahead = 0.9 * optimizer.state[weight]["momentum"] + 0.1 * weight.grad
     y = ahead @ torch.block_diag(*roots.view(3, 128, 128))
     y = y[:128] * ahead.norm() / y.norm()
