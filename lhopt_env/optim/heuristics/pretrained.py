@@ -137,7 +137,7 @@ class Pretrained(Heuristic):
 
         The ranks of a sharded model divide that work. The head goes with the body, since a mix of rules did badly.
         """
-        params, trained = self._params, self.state.trained.all(0)
+        params, trained = self._params, (self.state.trained > 0).min(0)
         wide = [param.trainable and min(param.matrix) > LARGEST_BLOCK and not param.shard for param in params]
         return sum(param.size for param in params) >= LARGE_MODEL and bool((trained & wide).any())
 
