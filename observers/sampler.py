@@ -1,6 +1,6 @@
 """The one sampler: from the tensors of two consecutive steps to the `Snapshot` that trackers read."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,9 +9,7 @@ from torch import Tensor
 from lhopt_env.devices import read
 from lhopt_env.observers.shards import Shards
 from lhopt_env.observers.state import State, entry
-from lhopt_env.observers.statistics import ratio
 from lhopt_env.observers.sums import Sums, arrange, in_units_of
-from lhopt_env.observers.trackers import Snapshot
 
 SIZE, UU, WW = map(Sums._fields.index, ("size", "uu", "ww"))
 
@@ -20,7 +18,7 @@ class Sample(NamedTuple):
     """Some tensors at one step."""
 
     indices: Sequence[int]
-    sums: Tensor
+    sums: Tensor | np.ndarray
     """`[tensors * members, sums]`: their `dot_products`, and then their `optional_sums`."""
     sizes: Sequence[float]
     """The weights of each tensor that the sums stand for."""
@@ -34,7 +32,9 @@ class SamplerState(State):
 
 
 class Sampler:
-    def __init__(self, sizes: Sequence[int], members: int, needs: Collection[str], shards: Shards | None) -> None:
+    def __init__(
+        self, sizes: Sequence[int] | np.ndarray, members: int, needs: Collection[str], shards: Shards | None
+    ) -> None:
         self._sizes, self._members = np.maximum(sizes, 1), members
         self._needs, self._shards = needs, shards
         self.state = SamplerState(members, tensors=len(sizes))
@@ -61,7 +61,7 @@ class Sampler:
 
     def add(self, sums: np.ndarray, gradient_norm: np.ndarray, rows: np.ndarray) -> None:
         """Adds what `measure` gave for `rows`, with the gradients in units of `[members]` norms."""
-        self.state.sums[rows] += in_units_of(gradient_norm[rows], sums[rows])
+        np.add(self.state.sums, in_units_of(gradient_norm, sums), out=self.state.sums, where=rows[:, None, None])
 
     def forget(self, rows: np.ndarray, memory: float) -> None:
         self.state.sums[rows] *= memory
@@ -71,14 +71,16 @@ class Sampler:
         """`[members, tensors]`: which have had a gradient in a sample."""
         return self.state.sums[..., SIZE] > 0
 
-    def snapshot(
-        self, sums: np.ndarray, add: Callable[[np.ndarray], np.ndarray], rates: np.ndarray, added_ww: Any = 0.0
-    ) -> Snapshot:
-        """`add` takes `[members, tensors]` to `[members, scopes]`. Each squared weight counts `added_ww` larger."""
-        added = added_ww * sums[..., SIZE]
-        first_ww = self.state.first_ww * ratio(sums[..., SIZE], self._sizes) + added
-        sums = sums.copy()
-        sums[..., WW] += added
-        members, tensors, fields = sums.shape
-        scoped = Sums(*add(sums.transpose(2, 0, 1).reshape(-1, tensors)).reshape(fields, members, -1))
-        return Snapshot(scoped, add(rates**2 * sums[..., UU]), add(first_ww), {}, np.zeros((members, 0)), {})
+    def columns(self, sums: np.ndarray, rates: np.ndarray, added_ww: Any = None) -> list[np.ndarray]:
+        """`[members, tensors]` each, which add up over a scope. Each squared weight counts `added_ww` larger."""
+        found = list(sums.transpose(2, 0, 1))
+        first_ww = self.state.first_ww * (found[SIZE] / self._sizes)
+        if added_ww is not None:
+            found[WW], first_ww = found[WW] + added_ww * found[SIZE], first_ww + added_ww * found[SIZE]
+        return [*found, rates**2 * found[UU], first_ww]
+
+
+def sampled(columns: np.ndarray) -> tuple[Sums, np.ndarray, np.ndarray]:
+    """The first fields of a `Snapshot`, from `Sampler.columns` that were added up by scope."""
+    count = len(Sums._fields)
+    return Sums(*columns[:count]), columns[count], columns[count + 1]

@@ -9,7 +9,7 @@ LARGEST_NOISE_SCALE = 1e3
 
 
 def ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
-    return np.divide(top, bottom, out=np.zeros(np.shape(top)), where=bottom > 0)
+    return np.divide(top, bottom, out=np.zeros(top.shape), where=bottom > 0)
 
 
 def log_ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:

@@ -85,9 +85,9 @@ def arrange(measured: np.ndarray, sizes: Sequence[int] | np.ndarray, needs: Coll
     """`dot_products` and `optional_sums` side by side, as `[members, tensors, ...]`, to `[members, tensors, sums]`."""
     sums = np.zeros((*measured.shape[:2], len(Sums._fields)))
     sums[..., 0] = sizes
-    sums[..., [*range(1, 10), *(Sums._fields.index(name) for name in _OPTIONAL if name in needs)]] = measured
-    sums[..., Sums._fields.index("g_second")] = measured[..., 0]
-    sums[..., Sums._fields.index("g_sixth")] **= 6
+    sums[..., 1:10], sums[..., Sums._fields.index("g_second")] = measured[..., :9], measured[..., 0]
+    for place, name in enumerate(filter(needs.__contains__, _OPTIONAL), 9):
+        sums[..., Sums._fields.index(name)] = measured[..., place].astype(float) ** (6 if name == "g_sixth" else 1)
     return sums
 
 

@@ -252,14 +252,20 @@ class Observation:
             unscoped = replace(tracker, axes=tuple(axis for axis in tracker.axes if axis != "scopes"))
             self._row += [(name, tracker.limit) for name in _entries(unscoped, own)]
         self.row_names = tuple(name for name, _ in self._row)
-        self._limits = [np.array([limit for _, limit in part], dtype=np.float32) for part in (self._run, self._row)]
+        self._by_rows: dict[int, tuple[Sequence[str], np.ndarray]] = {}
 
     def names(self, rows: int) -> list[str]:
-        return [name for name, _ in self._run] + [f"tensor-{i}/{name}" for i in range(rows) for name in self.row_names]
+        return list(self._laid_out(rows)[0])
 
     def limits(self, rows: int) -> np.ndarray:
-        run, row = self._limits
-        return np.concatenate([run, *[row] * rows])
+        return self._laid_out(rows)[1].copy()
+
+    def _laid_out(self, rows: int) -> tuple[Sequence[str], np.ndarray]:
+        if rows not in self._by_rows:
+            of_tensors = [(f"tensor-{row}/{name}", limit) for row in range(rows) for name, limit in self._row]
+            entries = self._run + of_tensors
+            self._by_rows = {rows: ([name for name, _ in entries], np.array([x for _, x in entries], np.float32))}
+        return self._by_rows[rows]
 
     def __call__(
         self, snapshot: Snapshot, of_tensors: Snapshot | None = None, present: np.ndarray | None = None
@@ -272,5 +278,5 @@ class Observation:
             parts = [present, *(_read(tracker, of_tensors, labels) for tracker in self._by_tensor)]
             table = np.concatenate([part.reshape(members, rows, -1) for part in parts], axis=2)
             columns.append(np.where(present[..., None], table, 0).reshape(members, -1))
-        values, limits = np.concatenate(columns, axis=1), self.limits(rows)
-        return np.where(np.isnan(values), 0, values).clip(-limits, limits).astype(np.float32)
+        values, limits = np.concatenate(columns, axis=1), self._laid_out(rows)[1]
+        return np.minimum(np.maximum(np.where(np.isnan(values), 0, values), -limits), limits).astype(np.float32)

@@ -16,7 +16,7 @@ def tensor_names(core: InnerOptimizer) -> list[str]:
 
 
 def hyperparameters(core: InnerOptimizer) -> dict[str, float]:
-    return {name: value[0].item() for name, value in core.hyper.report().items()}
+    return {name: value.item(0) for name, value in core.hyper.report().items()}
 
 
 def rates(core: InnerOptimizer, member: int = 0, factor: float = 1.0) -> dict[str, float]:

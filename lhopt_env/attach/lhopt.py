@@ -361,7 +361,7 @@ class LHOpt(torch.optim.Optimizer):
         with nullcontext() if self._inputs is None else self._inputs.ignoring():
             validation = self._evaluation.before_decision()
         if group is not None:
-            core.trends.loss.pool(group.ranks)
+            core.trends.pool_loss(group.ranks)
         observation = core.observe()[0]
         moves = np.zeros(core.hyper.count_actions())
         if self.policy is not None and not core.unsampled[0]:

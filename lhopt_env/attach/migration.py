@@ -8,6 +8,7 @@ import torch
 
 from lhopt_env.observers.statistics import ratio
 from lhopt_env.observers.sums import Sums
+from lhopt_env.observers.trends import SERIES
 from lhopt_env.optim.control.clock import LONGEST_PACE
 from lhopt_env.optim.control.hyperparameters import USUAL_CLIP
 from lhopt_env.optim.core import InnerOptimizer
@@ -159,6 +160,8 @@ def from_format_5(run: dict[str, Any]) -> dict[str, Any]:
     updater.pop("reached", None)
     pretrained["log_multiplier"] = pretrained.pop("log_boost")
     core |= {"updater": updater | {"history": [[0] * len(run["roles"])]}, "pretrained": pretrained}
+    series = [core.pop(name) for name in SERIES]
+    core["trends"] = {name: [[each[name][0] for each in series]] for name in series[0]}
     if repeats := core.get("repeats"):
         resized = {name: [np.resize(repeats[name], MARKED_EXAMPLES).tolist()] for name in ("marks", "visits")}
         core["repeats"] = repeats | resized

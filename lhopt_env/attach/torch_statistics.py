@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from lhopt_env.attach.attaching import parameters_of, params_of
 from lhopt_env.attach.torch_states import reader_for
 from lhopt_env.observers.digests import Digest, digest, summarise_digests
-from lhopt_env.observers.sampler import Sample, Sampler
+from lhopt_env.observers.sampler import Sample, Sampler, sampled
 from lhopt_env.observers.shards import Shards
 from lhopt_env.observers.statistics import log_noise_scale
 from lhopt_env.observers.summaries import FIELDS, KINDS
 from lhopt_env.observers.sums import by_scope, dot_products, optional_sums
-from lhopt_env.observers.trackers import TRACKERS
+from lhopt_env.observers.trackers import TRACKERS, Snapshot
 from lhopt_env.optim.distributed.group import find_group
 from lhopt_env.optim.params import Param, membership, plain_path, real_gradient, squared_norms
 
@@ -118,7 +118,7 @@ class TorchStatistics:
         sums = sampler.measure(self._samples(updates, rates, digests))
         if not (sums.any() and np.isfinite(sums).all()):
             return None
-        snapshot = sampler.snapshot(sums, lambda values: values @ self._membership, rates)
+        snapshot = Snapshot(*sampled(sampler.columns(sums, rates) @ self._membership), {}, np.zeros((1, 0)), {})
         columns = {tracker.name: tracker.function(snapshot) for tracker in _SCALARS}
         # The first scope is "all".
         unit = np.sqrt(np.maximum(snapshot.sums.gg, snapshot.sums.pp))[:, 0]

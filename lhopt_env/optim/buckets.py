@@ -4,7 +4,7 @@ Each kind of bucket has one way to update, which is chosen when it is built.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import groupby
 from typing import Any
@@ -13,11 +13,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lhopt_env.observers.sums import DotProducts
+from lhopt_env.devices import upload
+from lhopt_env.observers.moves import move_products
+from lhopt_env.observers.sums import DotProducts, dot_products
 from lhopt_env.optim.flat_state import FlatState
 from lhopt_env.optim.layout import CACHED_WEIGHTS, MOST_WEIGHTS, state_shapes
 from lhopt_env.optim.params import Gradients, Param
 from lhopt_env.optim.rules.base import Coefficients, Context, Kernels, Rule, Stack
+
+Momentum = Callable[["Bucket"], Tensor]
+
+
+def chosen_members(rows: np.ndarray, like: Tensor) -> Tensor | None:
+    """`[members, 1]` on that tensor's device, or `None` for all."""
+    return None if all(rows.tolist()) else upload(rows, like.device)[:, None]
 
 
 class Bucket:
@@ -136,16 +145,44 @@ class Bucket:
         found = torch.cat(parts)
         return found.view(self._members, len(found) // self._members)
 
+    def keep(self, gradients: Gradients, chosen: Tensor | None) -> None:
+        """Keeps the gradient for the next sample: of the `chosen_members`."""
+        previous = self.state["previous"]
+        if gradients[self.indices[0]] is None:
+            previous.zero_()
+        else:
+            now = self.sketch(self.gradient(gradients))
+            previous.copy_(now if chosen is None else torch.where(chosen, now, previous))
+
+    def five(self, gradients: Gradients, table: np.ndarray, momentum: Momentum) -> Sequence[Tensor]:
+        """Sketches of what `Sums` calls g, p, m, u and w."""
+        self.read_coefficients(table)
+        if self.rule.elementwise:
+            u = self.rule.last_direction({n: self.sketch(self.state[n]) for n in self.rule.buffers}, self.context)
+        else:
+            u = self.state["direction"]
+        g, w = self.sketch(self.gradient(gradients)), self.sketch(self.weights())
+        return g, self.state["previous"], momentum(self), u, w
+
     def dot_products(self, products: DotProducts, flats: Sequence[Tensor]) -> Tensor:
         """`[parameters * members, pairs]`."""
         by_stack = zip(*map(self.by_stack, flats), strict=True)
         return torch.cat([self.context.kernels.along_rows(products, *parts) for parts in by_stack])
 
-    def last_direction(self) -> Tensor:
-        """A sketch of u of the last update."""
-        if not self.rule.elementwise:
-            return self.state["direction"]
-        return self.rule.last_direction({n: self.sketch(self.state[n]) for n in self.rule.buffers}, self.context)
+    def sample(self, gradients: Gradients, table: np.ndarray, momentum: Momentum) -> Tensor | np.ndarray:
+        """The `dot_products` of the `five`."""
+        return self.dot_products(dot_products, self.five(gradients, table, momentum))
+
+    def measure_move(self) -> Tensor | np.ndarray:
+        """The `move_products` of this window."""
+        now = self.sketch(self.weights())
+        return self.dot_products(move_products, [now, now - self.state["start"], self.state["move"]])
+
+    def begin_move(self, chosen: Tensor | None) -> None:
+        """As a window opens, for the `chosen_members`."""
+        start, move, now = self.state["start"], self.state["move"], self.sketch(self.weights())
+        move.copy_(now - start if chosen is None else torch.where(chosen, now - start, move))
+        start.copy_(now if chosen is None else torch.where(chosen, now, start))
 
 
 class FusedBucket(Bucket):
@@ -217,6 +254,24 @@ class SparseBucket(Bucket):
         param.weight.index_copy_(0, rows, moved)
         for name, buffer in state.items():
             param.state[name].index_copy_(0, rows, buffer)
+
+    def keep(self, gradients: Gradients, chosen: Tensor | None) -> None:
+        if (gradient := gradients[self.indices[0]]) is None:
+            self.params[0].state.pop("previous", None)
+        else:
+            self.params[0].state["previous"] = gradient.clone()
+
+    def five(self, gradients: Any, table: np.ndarray, momentum: Momentum) -> Sequence[Tensor]:
+        """Of only the rows that either of the two steps touched."""
+        self.read_coefficients(table)
+        (param,), gradient = self.params, gradients[self.indices[0]]
+        pair = [gradient, param.state["previous"].coalesce() if "previous" in param.state else gradient * 0]
+        rows = torch.cat([each.indices()[0] for each in pair]).unique()
+        state = {name: param.state[name].index_select(0, rows).flatten()[None] for name in self.rule.buffers}
+        w = param.weight.index_select(0, rows)
+        g, p = (torch.zeros_like(w).index_copy_(0, torch.searchsorted(rows, x.indices()[0]), x.values()) for x in pair)
+        five = (g, p, state["momentum"], self.rule.last_direction(state, self.context), w)
+        return [tensor.flatten()[None] for tensor in five]
 
 
 class PopulationBucket(Bucket):

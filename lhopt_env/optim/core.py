@@ -125,7 +125,7 @@ class InnerOptimizer:
         if self._shards is not None:
             return sharded_norms(gradients, self._shards, also)
         if self.updater.is_small and (norm := usual_norm(gradients)) is not None:
-            return np.array([norm]), [read([each])[0] for each in also]
+            return np.array([norm]), read(also)
         return gradient_norms(gradients, self.members, self.updater.kernels, also)
 
     def _check(
@@ -192,8 +192,8 @@ class InnerOptimizer:
             run |= heuristic.readings(clock)
         self.hyper.rows.admit(self.updater.state.count)
         with torch.no_grad(), without_autocast(self.params[0].weight.device):
-            if not self.updater.buckets:
-                # A run that was loaded or copied may decide before its next update.
+            if not self.updater.has_buckets():
+                # A run that was loaded, copied or offloaded may decide before its next update.
                 self.updater.admit([None] * len(self.params))
             return self.statistics.observe(self.hyper, self.updater, clock.window_schedule, run)
 
@@ -239,8 +239,9 @@ class InnerOptimizer:
             "pairs": statistics,
             "sampler": statistics.sampler,
             "summaries": statistics.summaries,
+            "trends": self.trends,
         }
-        return {name: part.state for name, part in (parts | self.trends.series | self.heuristics).items()}
+        return {name: part.state for name, part in (parts | self.heuristics).items()}
 
     def refresh(self) -> None:
         """Works out what follows from `states`, after they were set from outside, and sets what lives in the model."""

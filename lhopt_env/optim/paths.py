@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 
-from lhopt_env.devices import read, upload
-from lhopt_env.observers.moves import move_products
+from lhopt_env.devices import read
 from lhopt_env.observers.shards import Shards
 from lhopt_env.observers.state import State, entry
-from lhopt_env.optim.buckets import Bucket
+from lhopt_env.optim.buckets import Bucket, chosen_members
 from lhopt_env.optim.params import Param
+
+# The marks that each product needs.
+_NEEDED = np.array([0, 1, 2, 2, 1])[:, None, None]
 
 
 class PathState(State):
@@ -28,33 +29,23 @@ class Paths:
             param.has_path = wanted
 
     def measure(self, buckets: Sequence[Bucket]) -> np.ndarray:
-        """`[members, params, 5]` of `move_products`, in one transfer to the host and one all-reduce."""
+        """`[5, members, params]` of `move_products`, in one transfer to the host and one all-reduce."""
         marked = self.state.marked
-        found = np.zeros((*marked.shape, 5))
+        found = np.zeros((5, *marked.shape))
         if buckets:
-            rows = []
-            for bucket in buckets:
-                now = bucket.sketch(bucket.weights())
-                rows.append(
-                    bucket.dot_products(move_products, [now, now - bucket.state["start"], bucket.state["move"]])
-                )
             order = [index for bucket in buckets for index in bucket.indices]
             scales = np.array([param.sketch_scale for bucket in buckets for param in bucket.params])
-            products = np.concatenate(read(rows)).reshape(len(order), self._members, 5) * scales[:, None, None]
+            products = np.concatenate(read([bucket.measure_move() for bucket in buckets]))
+            products = products.reshape(len(order), self._members, 5) * scales[:, None, None]
             if self._shards is not None:
                 products[:, 0] = self._shards.add_up(products[:, 0], order)
-            found[:, order] = np.nan_to_num(products, posinf=0, neginf=0).transpose(1, 0, 2)
-        return found * (marked[..., None] >= (0, 1, 2, 2, 1))
+            found[..., order] = np.where(np.isfinite(products), products, 0).T
+        return found * (marked >= _NEEDED)
 
     def next_window(self, buckets: Sequence[Bucket], members: np.ndarray) -> None:
-        for bucket in buckets if self.wanted else ():
-            start, move, now = bucket.state["start"], bucket.state["move"], bucket.sketch(bucket.weights())
-            if members.all():
-                torch.sub(now, start, out=move)
-                start.copy_(now)
-            else:
-                chosen = upload(members, now.device)[:, None]
-                move.copy_(torch.where(chosen, now - start, move))
-                start.copy_(torch.where(chosen, now, start))
-            marked = self.state.marked[:, bucket.indices]
-            self.state.marked[:, bucket.indices] = np.minimum(marked + members[:, None], 2)
+        if self.wanted and buckets:
+            chosen, marked = chosen_members(members, buckets[0].params[0].weight), self.state.marked
+            for bucket in buckets:
+                bucket.begin_move(chosen)
+            order = [index for bucket in buckets for index in bucket.indices]
+            marked[:, order] = np.minimum(marked + members[:, None], 2)[:, order]

@@ -1,24 +1,21 @@
 """Feeds the sampler from the optimiser's buckets, and makes the observation."""
 
-from collections.abc import Callable, Iterable, Sequence
-from itertools import starmap
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lhopt_env.devices import upload
 from lhopt_env.observers.activations import Activations
 from lhopt_env.observers.moves import Moves, random_walk
-from lhopt_env.observers.sampler import SIZE, UU, Sample, Sampler
+from lhopt_env.observers.sampler import SIZE, UU, Sample, Sampler, sampled
 from lhopt_env.observers.shards import Shards
 from lhopt_env.observers.state import State, entry
 from lhopt_env.observers.statistics import ratio
 from lhopt_env.observers.summaries import KINDS, Summaries
 from lhopt_env.observers.sums import Sums, dot_products, optional_sums
 from lhopt_env.observers.trackers import Snapshot
-from lhopt_env.optim.buckets import Bucket
+from lhopt_env.optim.buckets import Bucket, chosen_members
 from lhopt_env.optim.clipping import Clipper
 from lhopt_env.optim.control.hyperparameters import Hyperparameters
 from lhopt_env.optim.layout import sketch_stride
@@ -63,12 +60,12 @@ class Statistics:
             param.stride = 1 if kinds else sketch_stride(param.size, trainable_size(params))
         self._scopes = np.stack([membership(params, scope) for scope in settings.scopes], axis=1).astype(float)
         self.paths = Paths(params, members, "moves" in settings.needs, shards)
-        self._usual_rms = np.array([param.usual_rms for param in params])
+        self._usual_squares = np.array([param.usual_rms for param in params]) ** 2
         self._role_sizes = np.array([membership(params, role) * [param.size for param in params] for role in ROLES])
-        sizes = [param.size for param in params]
-        self.sampler = Sampler(sizes, members, self._needs, shards)
+        self._sizes = self._role_sizes.sum(0)
+        self.sampler = Sampler(self._sizes, members, self._needs, shards)
         self.summaries = Summaries(members, kinds, self._scopes, summary_fields(settings), settings.summaries)
-        self.state = PairState(members)
+        self.state, self._optional_sums = PairState(members), not self._needs.isdisjoint(Sums._fields)
         self.activations = None
         if "activations" in kinds:
             if model is None:
@@ -78,39 +75,31 @@ class Statistics:
 
     def keep(self, buckets: Sequence[Bucket], gradients: Gradients, rows: np.ndarray, norms: np.ndarray) -> None:
         """Keeps the gradients of `rows` for the next sample."""
-        chosen = None if rows.all() else upload(rows, self._params[0].weight.device)[:, None]
+        chosen = chosen_members(rows, self._params[0].weight)
         for bucket in buckets:
-            first, gradient = bucket.params[0], gradients[bucket.indices[0]]
-            if gradient is None:
-                first.state.pop("previous", None) if first.sparse else bucket.state["previous"].zero_()
-            elif first.sparse:
-                first.state["previous"] = gradient.clone()
-            else:
-                previous, now = bucket.state["previous"], bucket.sketch(bucket.gradient(gradients))
-                previous.copy_(now if chosen is None else torch.where(chosen, now, previous))
+            bucket.keep(gradients, chosen)
         self.state.paired[rows], self.state.previous_norm[rows] = 1, norms[rows]
 
-    def _sample(self, bucket: Bucket, five: Sequence[Tensor]) -> Sample:
-        params, threshold = bucket.params, self._settings.variance_threshold
+    def _sample(self, bucket: Bucket, updater: Updater, gradients: Gradients) -> Sample:
+        params, arguments = bucket.params, (gradients, updater.table, updater.momentum)
+        sizes, scales = [param.size for param in params], [param.sketch_scale for param in params]
+        if not (self._optional_sums or params[0].sparse):
+            return Sample(bucket.indices, bucket.sample(*arguments), sizes, scales)
+        five, threshold = bucket.five(*arguments), self._settings.variance_threshold
         sums = bucket.dot_products(dot_products, five)
-        if not self._needs.isdisjoint(Sums._fields):
+        if self._optional_sums:
             by_stack = zip(*map(bucket.by_stack, five), strict=True)
             more = [torch.cat(optional_sums(parts, self._needs, threshold), 1) for parts in by_stack]
             sums = torch.cat([sums, torch.cat(more)], 1)
-        if params[0].sparse:
-            return Sample(bucket.indices, sums, [five[0].numel()], [1])
-        return Sample(bucket.indices, sums, [param.size for param in params], [param.sketch_scale for param in params])
+        return Sample(bucket.indices, sums, *(([five[0].numel()], [1]) if params[0].sparse else (sizes, scales)))
 
     def sample(
         self, updater: Updater, clipper: Clipper, gradients: Gradients, rows: np.ndarray, norms: np.ndarray
     ) -> None:
         """Adds this step to the statistics of `rows`, before the gradients are used."""
-        updater.ready_for_sample(clipper)
+        updater.complete_table(clipper)
         present = [bucket for bucket in updater.buckets if gradients[bucket.indices[0]] is not None]
-        tensors: Iterable[Any] = ((bucket, _five(updater, bucket, gradients)) for bucket in present)
-        # Summaries need every tensor at once, and the sums only one bucket's.
-        tensors = list(tensors) if self.summaries.kinds else tensors
-        sums = self.sampler.measure(starmap(self._sample, tensors))
+        sums = self.sampler.measure([self._sample(bucket, updater, gradients) for bucket in present])
         # Correcting the two sums spares a pass over the momentum.
         correction = np.maximum(updater.state.correction, 1e-4) / clipper.unit[:, None]
         sums[..., _MM] /= correction**2
@@ -123,12 +112,12 @@ class Statistics:
         )
         self.paths.state.samples += rows
         if self.summaries.kinds:
-            self._summarise(tensors, rows)
+            self._summarise({each: each.five(gradients, updater.table, updater.momentum) for each in present}, rows)
 
-    def _summarise(self, sampled: Iterable[tuple[Bucket, Sequence[Tensor]]], rows: np.ndarray) -> None:
+    def _summarise(self, fives: Mapping[Bucket, Sequence[Tensor]], rows: np.ndarray) -> None:
         outputs = self.activations.take() if self.activations else {}
         tensors: dict[str, dict[int, Tensor]] = {kind: {} for kind in KINDS}
-        for bucket, (g, _, _, u, w) in sampled:
+        for bucket, (g, _, _, u, w) in fives.items():
             for kind, flat in zip(KINDS, (w, u, g), strict=False):
                 own = (part for stack in bucket.by_stack(flat) for part in stack.split(self._members))
                 tensors[kind].update(zip(bucket.indices, own, strict=True))
@@ -148,17 +137,19 @@ class Statistics:
         self.paths.state.samples[rows] *= MEMORY
         self.summaries.next_window(rows)
 
-    def _moves(self, hyper: Hyperparameters, updater: Updater, schedule: np.ndarray) -> np.ndarray:
-        """`[members, params, fields of Moves]`, after a window whose mean base schedule was `schedule`."""
+    def _moves(self, hyper: Hyperparameters, updater: Updater, schedule: np.ndarray) -> list[np.ndarray]:
+        """`[members, params]` for each field of `Moves`, after a window whose mean base schedule was `schedule`."""
+        if not self.paths.wanted:
+            return [np.zeros(updater.state.count.shape)] * len(Moves._fields)
         products, sums = self.paths.measure(updater.buckets), self.sampler.state.sums
-        sizes = self._role_sizes.sum(0) * (updater.state.count > 0)
-        # A sample of a sparse table holds all of its update, and few of its weights.
-        sparse = [param.sparse for param in self._params]
-        samples = np.where(sparse, self.paths.state.samples[:, None], ratio(sums[..., SIZE], sizes))
+        sizes = self._sizes * (updater.state.count > 0)
+        samples = ratio(sums[..., SIZE], sizes)
+        if any(sparse := [param.sparse for param in self._params]):
+            # A sample of a sparse table holds all of its update, and few of its weights.
+            samples = np.where(sparse, self.paths.state.samples[:, None], samples)
         step = (hyper.applied_rates * schedule[:, None]) ** 2 * ratio(sums[..., UU], samples)
         walk = step * random_walk(updater.state.count - hyper.rows.state.updates, 1 - hyper.values["momentum"])
-        others = (walk * (products[..., 1] > 0), sizes * hyper.values["lr"] ** 2, sizes * self._usual_rms**2)
-        return np.concatenate([products, np.stack(others, axis=2)], axis=2)
+        return [*products, walk * (products[1] > 0), sizes * hyper.values["lr"] ** 2, sizes * self._usual_squares]
 
     def moving(self, hyper: Hyperparameters, updater: Updater) -> np.ndarray:
         """`[members, params]`: which were updated in this window, and have shown a sample that they move."""
@@ -168,42 +159,41 @@ class Statistics:
         self, hyper: Hyperparameters, updater: Updater, schedule: np.ndarray, run: dict[str, np.ndarray]
     ) -> np.ndarray:
         """`[members, entries]`."""
-        settings, sampler, scopes, added_ww = self._settings, self.sampler, self._scopes, np.zeros(1)
-        sums = sampler.state.sums
-        if settings.fallback_roles:
-            roles = (self._role_sizes > 0) & sampler.sampled.any(0)
-            leading = roles[roles.any(1).argmax()]
-            scopes = np.where(np.array(settings.scopes) == "hidden", leading[:, None], scopes)
-            first_ww = sampler.state.first_ww
-            added_ww = (first_ww @ leading == 0)[:, None] * (first_ww == 0) * USUAL_RMS**2
-            if roles.any(1).argmax() == ROLES.index("embedding"):
-                squares = first_ww / np.maximum(self._role_sizes.sum(0), 1)
-                added_ww = np.maximum(added_ww, leading * (SMALLEST_TABLE**2 - squares))
-            sums = self._without_dominant_input(sums)
-        sizes, plain = self._role_sizes.sum(0), sampler.state.sums
-        moves = self._moves(hyper, updater, schedule) if self.paths.wanted else None
-        fall_share = hyper.values["lr"] * np.sqrt(plain[..., _GG] * plain[..., UU])
-        fall_share, learning = ratio(fall_share, fall_share.sum(1, keepdims=True)), sizes * sampler.sampled.any(0)
+        sampler, rates, rows = self.sampler, hyper.values["lr"], hyper.rows
+        sums, summaries = sampler.state.sums, self.summaries.report()
+        fall = rates * np.sqrt(sums[..., _GG] * sums[..., UU])
+        learning = self._sizes * sampler.sampled.any(0)
+        of_members = [*self._moves(hyper, updater, schedule), ratio(fall, fall.sum(1, keepdims=True))]
+        columns = np.array([*sampler.columns(sums, rates), *of_members])
+        of_model = np.array([*self._role_sizes, self._sizes, learning / max(1, learning.sum())])
 
-        def snapshot(sums: np.ndarray, add: Callable[[np.ndarray], np.ndarray], multipliers: np.ndarray) -> Snapshot:
-            shares = add(fall_share)
-            fields = [0 * shares] * len(Moves._fields) if moves is None else map(add, moves.transpose(2, 0, 1))
-            return sampler.snapshot(sums, add, hyper.values["lr"], added_ww)._replace(
-                run=run,
-                hyperparameters=multipliers,
-                summaries=self.summaries.report(),
-                roles=ratio(add(self._role_sizes).T, add(sizes[None]).T),
-                moves=Moves(*fields),
-                fall_share=shares,
-                weights=add(learning[None])[0] / max(1, learning.sum()),
+        def snapshot(columns: np.ndarray, of_model: np.ndarray, multipliers: np.ndarray) -> Snapshot:
+            (*moves, fall_share), roles = columns[-len(of_members) :], ratio(of_model[:-2], of_model[-2]).T
+            return Snapshot(
+                *sampled(columns), run, multipliers, summaries, roles, Moves(*moves), fall_share, of_model[-1]
             )
 
-        whole = snapshot(sums, lambda values: values @ scopes, hyper.state.log_multipliers[:, ~hyper.is_rate])
-        if not settings.per_tensor:
+        scoped, scopes = (
+            self._with_fallback_roles(columns, rates) if self._settings.fallback_roles else (columns, self._scopes)
+        )
+        whole = snapshot(scoped @ scopes, of_model @ scopes, hyper.state.log_multipliers[:, ~hyper.is_rate])
+        if not self._settings.per_tensor:
             return self.layout(whole)
-        rows = hyper.rows
-        of_tensors = snapshot(plain, rows.gather, rows.gather(hyper.state.tensor_logs).reshape(self._members, -1))
+        logs = rows.gather(hyper.state.tensor_logs).reshape(self._members, -1)
+        of_tensors = snapshot(rows.gather(columns, 2), rows.gather(of_model), logs)
         return self.layout(whole, of_tensors, rows.gather(self.moving(hyper, updater)))
+
+    def _with_fallback_roles(self, columns: np.ndarray, rates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The columns and the `[params, scopes]` that the setting `fallback_roles` makes."""
+        sampler, first_ww = self.sampler, self.sampler.state.first_ww
+        roles = (self._role_sizes > 0) & sampler.sampled.any(0)
+        leading = roles[roles.any(1).argmax()]
+        added_ww = (first_ww @ leading == 0)[:, None] * (first_ww == 0) * USUAL_RMS**2
+        if roles.any(1).argmax() == ROLES.index("embedding"):
+            added_ww = np.maximum(added_ww, leading * (SMALLEST_TABLE**2 - first_ww / np.maximum(self._sizes, 1)))
+        own = sampler.columns(self._without_dominant_input(sampler.state.sums), rates, added_ww)
+        scopes = np.where(np.array(self._settings.scopes) == "hidden", leading[:, None], self._scopes)
+        return np.array([*own, *columns[len(own) :]]), scopes
 
     def _without_dominant_input(self, sums: np.ndarray) -> np.ndarray:
         """Shrinks the sums of a first hidden matrix whose weights start far larger than the others'.
@@ -218,23 +208,3 @@ class Statistics:
         sums = sums.copy()
         sums[:, first] /= np.maximum(rms[:, first] / (LARGEST_INPUT * others), 1)[:, None] ** 2
         return sums
-
-
-def _five(updater: Updater, bucket: Bucket, gradients: Gradients) -> Sequence[Tensor]:
-    """Sketches of g, p, m, u and w."""
-    if bucket.params[0].sparse:
-        return _five_of_rows(bucket, gradients[bucket.indices[0]])
-    g, w = bucket.sketch(bucket.gradient(gradients)), bucket.sketch(bucket.weights())
-    return g, bucket.state["previous"], updater.momentum(bucket), bucket.last_direction(), w
-
-
-def _five_of_rows(bucket: Bucket, gradient: Any) -> Sequence[Tensor]:
-    """Of a table with sparse gradients: only the rows that either of the two steps touched."""
-    param = bucket.params[0]
-    pair = [gradient, param.state["previous"].coalesce() if "previous" in param.state else gradient * 0]
-    rows = torch.cat([each.indices()[0] for each in pair]).unique()
-    state = {name: param.state[name].index_select(0, rows).flatten()[None] for name in bucket.rule.buffers}
-    w = param.weight.index_select(0, rows)
-    g, p = (torch.zeros_like(w).index_copy_(0, torch.searchsorted(rows, x.indices()[0]), x.values()) for x in pair)
-    five = (g, p, state["momentum"], bucket.rule.last_direction(state, bucket.context), w)
-    return [tensor.flatten()[None] for tensor in five]

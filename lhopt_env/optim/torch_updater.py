@@ -87,7 +87,7 @@ class TorchUpdater(Updater):
         self, gradients: Gradients, scale: np.ndarray, due: np.ndarray, schedule: np.ndarray, *unused: Any
     ) -> None:
         self._count(due, scale, schedule)
-        k, values = Coefficients(*self._table[:, 0]), self._values
+        k, values = Coefficients(*self.table[:, 0]), self._values
         groups = {group["params"][0]: group for group in self.optimizer.param_groups}
         for index, proxy in self._proxies.items():
             proxy.data, gradient = self._params[index].weight.detach(), gradients[index]

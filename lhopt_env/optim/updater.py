@@ -57,8 +57,8 @@ class Updater:
         self._grouping: Any = None
         self.buckets: list[Bucket] = []
         self._layouts: list[Any] = []
-        self._table = np.zeros((len(Coefficients._fields), self._members, len(self._params)))
-        self._k = Coefficients(*self._table)
+        self.table = np.zeros((len(Coefficients._fields), self._members, len(self._params)))
+        self._k = Coefficients(*self.table)
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy builds its buckets again, since a pickle does not keep views.
@@ -94,7 +94,7 @@ class Updater:
     ) -> None:
         """Updates the members `due`, from `scale` times the admitted gradients."""
         self._count(due, scale, schedule)
-        self._complete_table(clipper)
+        self.complete_table(clipper)
         grouping, counts = self._grouping, self._k.count.T.tolist()
         refreshing = max(steps.tolist()) >= self._next_refresh
         for bucket in self.buckets:
@@ -105,9 +105,9 @@ class Updater:
         grouping.hold_memory(True)
         for bucket in grouping.undivided:
             if any(bucket.context.counts):
-                bucket.update(gradients, self._table)
+                bucket.update(gradients, self.table)
         if grouping.division:
-            grouping.division.update(gradients, self._table)
+            grouping.division.update(gradients, self.table)
         grouping.hold_memory(False)
 
     def _count(self, due: np.ndarray, scale: np.ndarray, schedule: np.ndarray) -> None:
@@ -115,13 +115,13 @@ class Updater:
         state, k, moving = self.state, self._k, due[:, None] * self._present
         state.count += moving
         np.multiply(state.count, moving, out=k.count)
-        np.multiply(self._planned, moving, out=self._table[1:4])
+        np.multiply(self._planned, moving, out=self.table[1:4])
         np.multiply(k.lr, schedule[:, None], out=k.lr)
         k.weight_decay[:], k.scale[:] = self._values["weight-decay"], scale
         state.correction += k.mix * (1 - state.correction)
         state.correction_two += k.mix_two * (1 - state.correction_two)
 
-    def _complete_table(self, clipper: Clipper) -> None:
+    def complete_table(self, clipper: Clipper) -> None:
         """Enters the coefficients that follow from the state."""
         state, k, rms = self.state, self._k, clipper.rules_norm()[:, None] / self._root_size
         # Before a parameter's first update its state is zero, and any divisor will do.
@@ -131,7 +131,7 @@ class Updater:
         np.maximum(self._values["adam-eps"] * unit * root, SMALLEST_EPS, out=k.eps)
         if self._settings.rule == "sgd":
             np.divide(1, np.maximum(correction * rms, SMALLEST_EPS), out=k.sgd_gain)
-        self._grouping.upload(self._table)
+        self._grouping.upload(self.table)
 
     def _take_stale(self, bucket: Bucket, steps: np.ndarray) -> np.ndarray | None:
         """The members whose preconditioners are due in this bucket."""
@@ -143,11 +143,16 @@ class Updater:
         state.next_refresh[:, own] = np.where(stale, 1e18 if later is None else later, state.next_refresh[:, own])
         return None if later is None else stale[:, 0]
 
-    def admit(self, gradients: Gradients) -> Gradients:
-        """Makes room for these gradients. Gives them back dense, unless their rule can use them sparse."""
+    def has_buckets(self) -> bool:
+        """Drops them if someone has replaced a tensor of their state."""
         for bucket in self.buckets:
             if not bucket.is_in_use():
                 self._forget_buckets()
+        return bool(self.buckets)
+
+    def admit(self, gradients: Gradients) -> Gradients:
+        """Makes room for these gradients. Gives them back dense, unless their rule can use them sparse."""
+        self.has_buckets()
         layouts = [None if gradient is None else (gradient.layout, gradient.dtype) for gradient in gradients]
         if layouts != self._layouts:
             self._regroup(gradients)
@@ -197,12 +202,6 @@ class Updater:
                     param.state.pop("previous", None)
             found |= param.sparse
         return found
-
-    def ready_for_sample(self, clipper: Clipper) -> None:
-        """So that each bucket can give its `last_direction`."""
-        self._complete_table(clipper)
-        for bucket in self.buckets:
-            bucket.read_coefficients(self._table)
 
     def momentum(self, bucket: Bucket) -> Tensor:
         """A sketch of the bucket's momentum, before its bias correction."""

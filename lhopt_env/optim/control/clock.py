@@ -81,7 +81,7 @@ class Windows:
         start, end = ((each * length + self._edges[whole]).round() for each in (part, part + 1))
         steps = np.maximum(1, (end - start) // self._stride)
         # Closer samples are less noisy, and cost more.
-        return end, self._shares[whole], np.minimum(steps, np.clip(steps // 4, 4, 16))
+        return end, self._shares[whole], np.minimum(steps, np.minimum(np.maximum(steps // 4, 4), 16))
 
     def around(self, position: np.ndarray) -> np.ndarray:
         """The window of the step after `position`."""
@@ -138,15 +138,18 @@ class Clock:
     def refresh(self) -> None:
         """Works out what follows from the state."""
         state, settings = self.state, self._settings
-        end, self.share, self._spacing = self.windows.at(state.window)
-        self._window_end = np.minimum(end, self._end)
-        self.length = self._horizon(end) if self.open_ended else np.full_like(end, self._end)
-        """The budget. In an open-ended run, the horizon of this window."""
+        self._open_window()
         warmup = settings.warmup * (self._pace if self.open_ended else self._end)
         self._rise = np.maximum(1.0, np.maximum(warmup, REWARMING * (state.changed_at > 0) * self._pace))
         self._rise_from = state.changed_at - state.changed_factor * self._rise
         left = (self._known_end + 1 - state.changed_at) / np.maximum(state.changed_factor, 1e-12)
         self._fall = np.maximum(1.0, np.minimum(0 if self.open_ended else settings.decay * self._end, left))
+
+    def _open_window(self) -> None:
+        end, self.share, self._spacing = self.windows.at(self.state.window)
+        self._window_end = np.minimum(end, self._end)
+        self.length = self._horizon(end) if self.open_ended else 0 * end + self._end
+        """The budget. In an open-ended run, the horizon of this window."""
 
     def count_step(self, active: np.ndarray) -> None:
         self.state.steps += active
@@ -158,7 +161,7 @@ class Clock:
     def next_window(self, rows: np.ndarray) -> None:
         self.state.window = np.minimum(self.state.window + rows, self.windows.decisions)
         self.state.window_steps[rows] = 0
-        self.refresh()
+        self._open_window()
 
     @property
     def position(self) -> np.ndarray:
@@ -172,7 +175,7 @@ class Clock:
 
     def _horizon(self, position: np.ndarray) -> np.ndarray:
         """The budget that the run is paced for."""
-        return np.clip(position / HELD_PROGRESS, self._pace, self._known_end)
+        return np.minimum(np.maximum(position / HELD_PROGRESS, self._pace), self._known_end)
 
     def readings(self) -> dict[str, np.ndarray]:
         """What an agent is told. The policies of the quadratic clock never met a run longer than `LONGEST_PACE`."""

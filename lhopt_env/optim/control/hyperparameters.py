@@ -2,6 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
+from itertools import chain
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from torch import nn
@@ -26,6 +29,7 @@ _UNLIMITED = ("lr", "adam-eps", "gradient-accumulation")
 # These have a start for each parameter or module, or no range to stop at.
 _NO_SINGLE_RANGE = ("dropout", "weight-decay", "grad-norm-clip")
 _IN_PARAMETERS = tuple(name for name in PREFIXES if name != "dropout")
+_LR, _DECAY = map(_IN_PARAMETERS.index, ("lr", "weight-decay"))
 
 
 class HyperparameterState(State):
@@ -45,8 +49,35 @@ class HyperparameterState(State):
     """The moves of the rate from before a parameter joined with a rate of its own."""
 
 
-def _bounded(prefix: Hyperparameter, start: np.ndarray, log: np.ndarray) -> np.ndarray:
-    return np.minimum(np.maximum(start * np.exp(log), np.minimum(prefix.low, start)), np.maximum(prefix.high, start))
+class Range(NamedTuple):
+    """Starting values, and how far multipliers may take them. Each is `[prefixes, ...]`."""
+
+    start: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+    @classmethod
+    def of(cls, prefixes: Sequence[Hyperparameter], start: np.ndarray) -> Self:
+        low, high = np.array([(prefix.low, prefix.high) for prefix in prefixes]).T
+        return cls(start, np.minimum(low, start.T).T, np.maximum(high, start.T).T)
+
+    def at(self, logs: np.ndarray) -> np.ndarray:
+        return _within(self.start * np.exp(logs), self.low, self.high)
+
+    def log_limits(self) -> np.ndarray:
+        """`[2, prefixes, ...]`: the lowest and the highest log multiplier."""
+        logs = np.log(np.maximum(self, 1e-300))
+        return logs[1:] - logs[0]
+
+
+def _within(values: np.ndarray, low: Any, high: Any) -> np.ndarray:
+    """`np.clip`, in half the time."""
+    return np.minimum(np.maximum(values, low), high)
+
+
+@cache
+def _row_names(prefix: str, rows: int) -> list[str]:
+    return [f"{prefix}-tensor-{row}" for row in range(rows)]
 
 
 def _starting_sizes(params: Sequence[Param], rms: np.ndarray) -> np.ndarray:
@@ -79,6 +110,7 @@ class Hyperparameters:
         self._by_tensor = settings.relative_to == "tensor"
         self._reach = np.array([self._reach_of(action) for action in self.actions])
         self._prefixes = np.array([action.prefix.name for action in self.actions])
+        self._fades = self._prefixes != "gradient-accumulation"
         # Dropout lives in modules, not in parameters.
         self._inside = np.array(
             [membership(params, a.scope if a.prefix.name != "dropout" else None) for a in self.actions]
@@ -89,12 +121,14 @@ class Hyperparameters:
         lengths = {"actions": len(self.actions), "params": len(params), "tensor_actions": len(self._own_actions)}
         self.state = HyperparameterState(len(clock.length), **lengths)
         self.values: dict[str, np.ndarray] = {}
-        # The heuristics adjust the first two, whether an agent moves them or not.
-        self._changing = [name for name in _IN_PARAMETERS if name in {"lr", "weight-decay", *settings.moved}]
-        self._of_prefix = {
-            name: (self._prefixes == name, np.array([action.name == name for action in self._own_actions], dtype=float))
-            for name in _IN_PARAMETERS
-        }
+        names = np.array(_IN_PARAMETERS)
+        self._shared_of = (names[:, None] == self._prefixes)[..., None] * self._inside.astype(float)
+        """`[prefixes, actions, params]`: 1 where the action multiplies that prefix of the parameter."""
+        self._own_of = (np.array(settings.tensor_actions, dtype=str)[:, None] == names).astype(float)
+        self._counted = np.array(
+            [[b.prefix is a.prefix and b.scope in (None, a.scope) for b in self.actions] for a in self.actions], float
+        )
+        self._sizes = np.array([param.size for param in params])
 
     def _reach_of(self, action: Action) -> float:
         if action.prefix.name in _UNLIMITED and not action.scope:
@@ -129,7 +163,7 @@ class Hyperparameters:
             np.where(self._movable_decay, state.weight_decay[:, None] * decays, own_decays),
             where=where,
         )
-        np.copyto(state.log_missed, self._log_of("lr") * has_own, where=where)
+        np.copyto(state.log_missed, self._logs()[_LR] * has_own, where=where)
         np.copyto(state.rms, rms, where=where)
         np.copyto(state.largest_rms, rms, where=where)
         self.rows.admit(np.zeros_like(rms))
@@ -141,10 +175,9 @@ class Hyperparameters:
         np.copyto(state.rms, np.sqrt(ratio(found.ww, found.size)), where=where)
         np.maximum(state.largest_rms, state.rms, out=state.largest_rms)
 
-    def _log_of(self, prefix: str) -> np.ndarray:
-        """`[members, params]`."""
-        shared, own = self._of_prefix[prefix]
-        return (self.state.log_multipliers * shared) @ self._inside + self.state.tensor_logs @ own
+    def _logs(self) -> np.ndarray:
+        """`[prefixes, members, params]`."""
+        return self.state.log_multipliers @ self._shared_of + (self.state.tensor_logs @ self._own_of).transpose(2, 0, 1)
 
     @property
     def log_rate_moves(self) -> np.ndarray:
@@ -156,9 +189,9 @@ class Hyperparameters:
 
     def moving_rate_of(self, param: int) -> np.ndarray:
         """`[actions]`: 1 for each entry of an action that multiplies this parameter's rate."""
-        (shared, own), rows = self._of_prefix["lr"], np.zeros(self.rows.count)
+        rows = np.zeros(self.rows.count)
         rows[np.flatnonzero(self.rows.indices == param)] = 1
-        return np.concatenate([shared * self._inside[:, param], np.outer(rows, own).ravel()])
+        return np.concatenate([self._shared_of[_LR, :, param], np.outer(rows, self._own_of[:, _LR]).ravel()])
 
     def _start_of(self, prefix: Hyperparameter) -> np.ndarray:
         """`[members]`: the global starting value of what `prefix` multiplies."""
@@ -182,90 +215,93 @@ class Hyperparameters:
         """
         state, count, rows = self.state, len(self.actions), self.rows
         share, fading = self._clock.share[:, None], self._clock.fading[:, None]
-        counted = np.where(self.is_rate, 1, share) * np.where(self._prefixes == "gradient-accumulation", 1, fading)
-        shared = np.clip(moves[:, :count], -self._largest_move, self._largest_move) * counted
-        state.log_multipliers = np.clip(state.log_multipliers + shared, -self._reach, self._reach)
+        counted = np.where(self.is_rate, 1, share) * np.where(self._fades, fading, 1)
+        shared = _within(moves[:, :count], -self._largest_move, self._largest_move) * counted
+        state.log_multipliers = _within(state.log_multipliers + shared, -self._reach, self._reach)
         own = rows.scatter(moves[:, count:].reshape(len(moves), rows.count, len(self._own_actions)))
         for index, action in enumerate(self._own_actions):
             log, largest = state.tensor_logs[..., index], action.log_factors[-1]
-            move = own[..., index].clip(-largest, largest) * share * fading * moving
+            move = _within(own[..., index], -largest, largest) * (share * fading) * moving
             if action.name == "lr":
                 self._move_rates(log, move, moving)
             else:
-                np.clip(log + move, -REACH, REACH, out=log)
-        for action, log in zip(self.actions, state.log_multipliers.T, strict=True):
-            # A multiplier stops where its value does, so that the next move back has an effect.
-            if action.scope is None and action.prefix.name not in _NO_SINGLE_RANGE:
-                start = self._start_of(action.prefix)
-                log[:] = np.log(_bounded(action.prefix, start, log) / start)
-                if action.prefix.name == "lr" and "lr" not in self._settings.tensor_actions:
-                    np.minimum(log, self._log_headroom.min(1), out=log)
-        self.refresh(self._changing)
+                log[:] = _within(log + move, -REACH, REACH)
+        # A multiplier stops where its value does, so that the next move back has an effect.
+        logs = state.log_multipliers = _within(state.log_multipliers, *self._action_limits)
+        if "lr" not in self._settings.tensor_actions:
+            np.minimum(logs, self._log_headroom.min(1, keepdims=True), out=logs, where=self.is_rate)
+        self._work_out()
 
     def _move_rates(self, logs: np.ndarray, moves: np.ndarray, moving: np.ndarray) -> None:
         """Moves each tensor's own log multiplier of its rate, as far as the rate can follow."""
-        state, rate, before = self.state, PREFIXES["lr"], logs.copy()
-        logs += moves
-        total, start = self._log_of("lr"), np.maximum(state.rates, 1e-300)
-        within = np.log(_bounded(rate, start, total - state.log_missed) / start) + state.log_missed
-        logs += np.minimum(within, self._log_headroom) - total
-        if self._by_tensor and self.is_rate.any():
+        total = self._logs()[_LR]
+        made = np.minimum(_within(total + moves, *self._rate_limits), self._log_headroom) - total
+        if self._by_tensor and any(self.is_rate):
             # The global rate takes over what their moves have in common, so that an idle or a new one follows them.
-            common = ratio(((logs - before) * moving).sum(1), moving.sum(1))[:, None]
-            logs -= common * moving
-            state.log_multipliers[:, self.is_rate] += common
+            common = ratio((made * moving).sum(1), moving.sum(1))[:, None]
+            made -= common * moving
+            self.state.log_multipliers += common * self.is_rate
+        logs += made
 
-    def refresh(self, prefixes: Sequence[str] = _IN_PARAMETERS) -> None:
+    def refresh(self) -> None:
         """Works out what follows from the state, and sets what lives in the model."""
-        state = self.state
-        logs = {name: self._log_of(name) for name in prefixes}
+        state, prefixes = self.state, [PREFIXES[name] for name in _IN_PARAMETERS]
+        starts = np.array([self._start_of(prefix)[:, None] + np.zeros_like(state.rates) for prefix in prefixes])
+        starts[_LR], starts[_DECAY] = state.rates, state.weight_decays
+        self._of_params = Range.of(prefixes, starts)
+        self._rate_limits = self._of_params.log_limits()[:, _LR] + state.log_missed
+        prefixes = [action.prefix for action in self.actions]
+        self._of_actions = Range.of(prefixes, np.array([self._start_of(prefix) for prefix in prefixes]))
+        limited = [action.scope is None and action.prefix.name not in _NO_SINGLE_RANGE for action in self.actions]
+        self._action_limits = np.where(limited, self._of_actions.log_limits().swapaxes(1, 2), [[[-np.inf]], [[np.inf]]])
+        self.rows.refresh()
+        self._work_out()
+
+    def _work_out(self) -> None:
+        """The part of `refresh` that moves change."""
+        state, logs = self.state, self._logs()
         if self._by_tensor:
             # Such a pull does not ease as a tensor shrinks, so a raised one would go on to erase it.
-            np.minimum(logs["weight-decay"], 0, out=logs["weight-decay"], where=state.rms < state.largest_rms)
-        adjusted = Adjustment(
-            self._clock.length,
-            logs["weight-decay"],
-            np.full(state.rates.shape, np.inf),
-            np.zeros(state.rates.shape),
-            np.full(state.rates.shape, np.inf),
-        )
+            np.minimum(logs[_DECAY], 0, out=logs[_DECAY], where=state.rms < state.largest_rms)
+        unlimited = state.rates + np.inf
+        adjusted = Adjustment(self._clock.length, logs[_DECAY], unlimited, np.zeros(unlimited.shape), unlimited.copy())
         for heuristic in self._heuristics:
             heuristic.adjust(adjusted)
-        logs["weight-decay"] = adjusted.log_weight_decay * self._movable_decay
-        logs["lr"] -= state.log_missed
-        own = {"lr": state.rates, "weight-decay": state.weight_decays}
-        for name, log in logs.items():
-            start = own[name] if name in own else self._start_of(PREFIXES[name])[:, None]
-            self.values[name] = _bounded(PREFIXES[name], start, log)
+        logs[_DECAY] = adjusted.log_weight_decay * self._movable_decay
+        logs[_LR] -= state.log_missed
+        values = self.values = dict(zip(_IN_PARAMETERS, self._of_params.at(logs), strict=True))
         # A starting rate is never overruled.
         ceiling = np.maximum(adjusted.highest_rate, state.rates)
-        headroom = np.divide(ceiling, state.rates, out=np.full_like(ceiling, np.inf), where=state.rates > 0)
+        headroom = np.divide(ceiling, state.rates, out=state.rates + np.inf, where=state.rates > 0)
         self._log_headroom = np.log(headroom) + state.log_missed
         self._multiplier = np.exp(adjusted.log_multiplier)
-        self.values["lr"] = np.minimum(self.values["lr"], ceiling) * self._multiplier
+        values["lr"] = np.minimum(values["lr"], ceiling) * self._multiplier
         if self._by_tensor and self._settings.weight_decay is None:
             # The pull on a tensor then keeps its proportion to the update, whatever the size of the weights.
             size = ratio(self._relative_decay, state.weight_decay)[:, None]
-            own_size = ratio(size + np.zeros_like(state.rms), state.rms + self.values["lr"])
-            self.values["weight-decay"] *= np.where(self._movable_decay, own_size, 1)
-        self.applied_rates = np.minimum(self.values["lr"], adjusted.highest_applied_rate)
-        self.accumulation = np.rint(self.values["gradient-accumulation"][:, 0])
+            own_size = ratio(size + np.zeros(state.rms.shape), state.rms + values["lr"])
+            np.multiply(values["weight-decay"], own_size, out=values["weight-decay"], where=self._movable_decay)
+        self.applied_rates = np.minimum(values["lr"], adjusted.highest_applied_rate)
+        self.accumulation = np.rint(values["gradient-accumulation"][:, 0])
         if len(state.lr) == 1:
-            self.dropouts.apply(state.log_multipliers)
-            for action in self.actions:
-                if action.prefix.apply is not None:
-                    value = self._global_value(action).item()
-                    action.prefix.apply(self._model, 1 - value if action.prefix.complement else value)
+            self._apply_to_model()
 
-    def _global_value(self, action: Action) -> np.ndarray:
-        """`[members]`: the start times the action's own multiplier and that of its prefix's global action."""
-        counted = [other.prefix is action.prefix and other.scope in (None, action.scope) for other in self.actions]
-        return _bounded(action.prefix, self._start_of(action.prefix), self.state.log_multipliers @ counted)
+    def _apply_to_model(self) -> None:
+        if self.dropouts.modules:
+            self.dropouts.apply(self.state.log_multipliers)
+        for index, action in enumerate(self.actions):
+            if action.prefix.apply is not None:
+                value = self._global_values().item(index)
+                action.prefix.apply(self._model, 1 - value if action.prefix.complement else value)
+
+    def _global_values(self) -> np.ndarray:
+        """`[actions, members]`: the start times each action's own multiplier and that of its prefix's global action."""
+        return self._of_actions.at(self._counted @ self.state.log_multipliers.T)
 
     def report(self) -> dict[str, np.ndarray]:
         """`[members]` for each action: the value in its scope, before the base schedule."""
         report = {}
-        for action, inside in zip(self.actions, self._inside, strict=True):
+        for action, inside, value in zip(self.actions, self._inside, self._global_values(), strict=True):
             name = action.prefix.name
             if name == "dropout":
                 value = self.dropouts.report(self.state.log_multipliers)[action.name]
@@ -274,12 +310,13 @@ class Hyperparameters:
             elif action.scope is not None and inside.any():
                 value = self.values[name][:, inside].max(1)
             elif name == "weight-decay" and (self._by_tensor or not self._movable_decay.any()):
-                value = typical(self.values[name], np.array([param.size for param in self._params]), 0)
-            else:
-                value = self._global_value(action) * (self._multiplier.max(1) if name == "lr" else 1)
+                value = typical(self.values[name], self._sizes, 0)
+            elif name == "lr":
+                value = value * self._multiplier.max(1)
             report[action.name] = 1 - value if action.prefix.complement else value
-        own = {action: self.rows.gather(self.values[action.name]).T for action in self._own_actions}
-        for row in range(self.rows.count):
-            for action, values in own.items():
-                report[f"{action.name}-tensor-{row}"] = 1 - values[row] if action.prefix.complement else values[row]
-        return report
+        own = []
+        for action in self._own_actions:
+            values = self.rows.gather(self.values[action.name]).T
+            names = _row_names(action.name, len(values))
+            own.append(zip(names, 1 - values if action.prefix.complement else values, strict=True))
+        return report | dict(chain.from_iterable(zip(*own, strict=True)))

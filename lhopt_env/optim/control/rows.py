@@ -22,32 +22,32 @@ class TensorRows:
     def __init__(self, params: Sequence[Param], members: int, settings: PolicySettings) -> None:
         self._trainable = np.array([param.trainable and param.size > 0 for param in params])
         self._most, self.state = settings.tensors if settings.per_tensor else 0, RowState(members, params=len(params))
+        self.refresh()
 
     def admit(self, updates: np.ndarray) -> None:
         """Gives a row to each parameter that lacks one and is trainable, or has had `[members, params]` updates."""
-        place = self.state.place.max(0)
-        new = (self._trainable | updates.any(0)) & (place == 0)
-        self.state.place[:] = place + new * (place.max() + new.cumsum())
+        if np.count_nonzero(self.state.place) < self.state.place.size:
+            place = self.state.place.max(0)
+            new = (self._trainable | updates.any(0)) & (place == 0)
+            self.state.place[:] = place + new * (place.max() + new.cumsum())
+            self.refresh()
 
-    @property
-    def indices(self) -> np.ndarray:
-        """The parameter of each row that holds one."""
+    def refresh(self) -> None:
         place = self.state.place[0]
-        return place.argsort()[np.count_nonzero(place == 0) :][: self._most]
+        self.indices = place.argsort()[np.count_nonzero(place == 0) :][: self._most]
+        """The parameter of each row that holds one."""
 
     @property
     def count(self) -> int:
         """Of all rows, the empty ones too."""
         return len(self.indices) if self._most is None else self._most
 
-    def gather(self, values: np.ndarray) -> np.ndarray:
-        """`[members, params, ...]` to `[members, rows, ...]`."""
-        held = values.take(self.indices, 1)
-        if self._most is None:
+    def gather(self, values: np.ndarray, axis: int = 1) -> np.ndarray:
+        """Takes an axis of params to one of rows."""
+        held, empty = values.take(self.indices, axis), self.count - len(self.indices)
+        if not empty:
             return held
-        rows = np.zeros((len(values), self._most, *values.shape[2:]), values.dtype)
-        rows[:, : held.shape[1]] = held
-        return rows
+        return np.concatenate([held, np.zeros((*held.shape[:axis], empty, *held.shape[axis + 1 :]), held.dtype)], axis)
 
     def scatter(self, rows: np.ndarray) -> np.ndarray:
         """The way back, with zeros for a parameter that has no row."""

@@ -1,21 +1,23 @@
-"""A bucket whose update is one call of compiled code."""
+"""A bucket whose update, and each of its measurements, is one call of compiled code."""
 
 from array import array
-from collections.abc import Sequence
 from itertools import chain
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lhopt_env.observers.sums import DotProducts
-from lhopt_env.optim.buckets import Bucket
+from lhopt_env.observers.moves import move_products
+from lhopt_env.observers.sums import dot_products
+from lhopt_env.optim.buckets import Bucket, Momentum
 from lhopt_env.optim.native.library import address, are_floats, library, pointers
 from lhopt_env.optim.params import Gradients, Param
 from lhopt_env.optim.rules.adam import Adam
 from lhopt_env.optim.rules.base import Rule
-from lhopt_env.optim.rules.shampoo import GRAM_MEMORY, Shampoo, refresh_roots
+from lhopt_env.optim.rules.shampoo import GRAM_MEMORY, Shampoo, gram_mix, refresh_roots
 from lhopt_env.optim.rules.sides import LARGEST_BLOCK, damping
+
+_STATE = ("momentum", "variance", "direction", "usual_norm", "previous", "start", "move")
 
 
 class NativeBucket(Bucket):
@@ -32,41 +34,61 @@ class NativeBucket(Bucket):
 
     def work_in(self, workspace: Tensor) -> None:
         super().work_in(workspace)
-        self._sizes, self._work = array("q", (param.size for param in self.params)), workspace.data_ptr()
+        self._sizes = array("q", (param.size for param in self.params))
         self._structs = array("q", chain(*map(self._as_struct, self.indices, self.params, self.rules)))
-        self._own = address(self._structs), len(self.params)
+        self._own = address(self._structs), len(self.params), workspace.data_ptr()
 
     def _as_struct(self, index: int, param: Param, rule: Rule) -> list[int]:
         """The fields of `Param` in update.c."""
         at = {name: param.state[name].data_ptr() for name in self.state}
+        fields = [index, param.size, *(at.get(name, 0) for name in _STATE)]
         if not isinstance(rule, Shampoo):
-            return [index, param.size, at["momentum"], at["variance"], *[0] * 12]
-        fields = [index, param.size, at["momentum"], 0, at["direction"], at["usual_norm"]]
+            return fields + [0] * 10
         for name, side in (("left", rule.left), ("right", rule.right)):
             fields += [side.length, side.blocks, side.size, at[f"{name}_gram"], at[f"{name}_root"]]
         return fields
 
+    def _pointers(self, gradients: Gradients | None = None) -> "array[int] | None":
+        """To the weights, and then to the gradients. `None` if C cannot read one."""
+        tensors, sizes = [param.weight for param in self.params], self._sizes
+        if gradients is not None:
+            tensors, sizes = tensors + [gradients[index] for index in self.indices], 2 * sizes  # type: ignore[operator]
+        found = pointers(tensors)
+        return found if found and array("q", map(Tensor.numel, tensors)) == sizes else None
+
     def update(self, gradients: Gradients, table: np.ndarray) -> None:
-        weights = [param.weight for param in self.params]
-        tensors = weights + [gradients[index] for index in self.indices]
-        if (found := pointers(tensors)) is None or array("q", map(Tensor.numel, tensors)) != 2 * self._sizes:  # type: ignore[arg-type]
+        if (found := self._pointers(gradients)) is None:
             return super().update(gradients, table)
-        arguments = (*self._own, address(found), table.__array_interface__["data"][0], table.shape[2], self._work)
+        arguments, built = (*self._own, address(found), table.ctypes.data, table.shape[2]), library()
         if isinstance(self.rule, Shampoo):
             (count,), stale = self.context.counts, self.context.stale
-            if mix := self.rule.gram_mixes(self.context)[0]:
-                library().update_grams(*arguments, mix)
-            if stale is not None and not library().refresh_roots(
-                *self._own, self._work, damping(count), min(count, GRAM_MEMORY)
-            ):
+            if mix := gram_mix(count, 1):
+                built.update_grams(*arguments, mix)
+            if stale is not None and not built.refresh_roots(*self._own, damping(count), min(count, GRAM_MEMORY)):
                 refresh_roots(self.context, stale)
-        library().update(*arguments, self.params[0].exact_decay)
-        return torch.autograd.graph.increment_version(weights)
+        built.update(*arguments, self.params[0].exact_decay)
+        return torch.autograd.graph.increment_version([param.weight for param in self.params])
 
-    def dot_products(self, products: DotProducts, flats: Sequence[Tensor]) -> Tensor:
-        if (found := pointers(flats)) is None:
-            return super().dot_products(products, flats)
-        result, pairs = self.u.new_empty(len(self.params), len(products.pairs)), array("q", chain(*products.pairs))
-        sizes = address(self._sizes), len(self._sizes)
-        library().dot_products(result.data_ptr(), address(found), *sizes, address(pairs), len(pairs))
-        return result
+    def keep(self, gradients: Gradients, chosen: Tensor | None) -> None:
+        if chosen is not None or gradients[self.indices[0]] is None or (found := self._pointers(gradients)) is None:
+            return super().keep(gradients, chosen)
+        library().keep(*self._own, address(found))
+
+    def sample(self, gradients: Gradients, table: np.ndarray, momentum: Momentum) -> Tensor | np.ndarray:
+        if (found := self._pointers(gradients)) is None:
+            return super().sample(gradients, table, momentum)
+        sums = np.empty((len(self.params), len(dot_products.pairs)), np.float32)
+        library().sample(*self._own, address(found), table.ctypes.data, table.shape[2], sums.ctypes.data)
+        return sums
+
+    def measure_move(self) -> Tensor | np.ndarray:
+        if (found := self._pointers()) is None:
+            return super().measure_move()
+        sums = np.empty((len(self.params), len(move_products.pairs)), np.float32)
+        library().measure_move(*self._own, address(found), sums.ctypes.data)
+        return sums
+
+    def begin_move(self, chosen: Tensor | None) -> None:
+        if chosen is not None or (found := self._pointers()) is None:
+            return super().begin_move(chosen)
+        library().begin_move(*self._own, address(found))

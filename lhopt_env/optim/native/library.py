@@ -14,6 +14,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from lhopt_env.compiler.toolchain import Unsupported, toolchain
+from lhopt_env.observers.moves import move_products
+from lhopt_env.observers.sums import dot_products
 from lhopt_env.optim.params import Gradients
 from lhopt_env.optim.rules import shampoo, sides
 from lhopt_env.optim.rules.base import Coefficients
@@ -24,6 +26,8 @@ _CONSTANTS = {
     **{name.upper(): place for place, name in enumerate(Coefficients._fields)},
     **{name: getattr(shampoo, name) for name in ("UPDATE_RMS", "FADE_BELOW", "USUAL_MIX")},
     **{name: getattr(sides, name) for name in _OF_SIDES},
+    "SAMPLE_PAIRS": ", ".join(f"{a}, {b}" for a, b in dot_products.pairs),
+    "MOVE_PAIRS": ", ".join(f"{a}, {b}" for a, b in move_products.pairs),
 }
 _kind = attrgetter("__class__", "is_cpu", "dtype", "layout")
 _READABLE = {(kind, True, torch.float32, torch.strided) for kind in (Tensor, torch.nn.Parameter)}
@@ -33,15 +37,17 @@ _READABLE = {(kind, True, torch.float32, torch.strided) for kind in (Tensor, tor
 def library() -> Any:
     """`None` without a compiler. All then runs in torch."""
     source = "".join(f"#define {name} {value}\n" for name, value in _CONSTANTS.items())
-    source += "".join(Path(__file__).with_name(name).read_text() for name in ("matrices.c", "update.c"))
+    source += "".join(Path(__file__).with_name(name).read_text() for name in ("matrices.c", "update.c", "samples.c"))
     try:
         built = toolchain().build(source)
     except Unsupported:
         return None
-    bucket: list[Any] = [_POINTER, _LONG, _POINTER, _POINTER, _LONG, _POINTER]
-    built.update.argtypes, built.update_grams.argtypes = [*bucket, ctypes.c_int], [*bucket, _FLOAT]
-    built.refresh_roots.argtypes = [_POINTER, _LONG, _POINTER, _FLOAT, _FLOAT]
-    built.dot_products.argtypes = [_POINTER, _POINTER, _POINTER, _LONG, _POINTER, _LONG]
+    bucket: list[Any] = [_POINTER, _LONG, _POINTER]
+    step = [*bucket, _POINTER, _POINTER, _LONG]
+    built.update.argtypes, built.update_grams.argtypes = [*step, ctypes.c_int], [*step, _FLOAT]
+    built.refresh_roots.argtypes, built.sample.argtypes = [*bucket, _FLOAT, _FLOAT], [*step, _POINTER]
+    built.keep.argtypes = built.begin_move.argtypes = [*bucket, _POINTER]
+    built.measure_move.argtypes = [*bucket, _POINTER, _POINTER]
     built.squared_norms.argtypes, built.squared_norms.restype = [_POINTER, _POINTER, _LONG], ctypes.c_double
     return built
 

@@ -141,12 +141,3 @@ double squared_norms(float **tensors, const int64_t *sizes, long count) {
     for (long i = 0; i < count; i++) sum += dot(tensors[i], tensors[i], sizes[i]);
     return sum;
 }
-
-/* For each of `count` stretches of the tensors in turn, the dot product of each of the pairs. */
-void dot_products(float *found, float **tensors, const int64_t *sizes, long count, const int64_t *pairs, long length) {
-    for (long i = 0, start = 0; i < count; start += sizes[i++]) {
-        for (long k = 0; k < length; k += 2) {
-            *found++ = dot(tensors[pairs[k]] + start, tensors[pairs[k + 1]] + start, sizes[i]);
-        }
-    }
-}

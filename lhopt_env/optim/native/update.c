@@ -1,10 +1,10 @@
 /* The update of a `NativeBucket`. It follows `Adam`, `Shampoo`, `Side` and `Bucket.descend`. */
 
 typedef struct { int64_t length, blocks, size; float *gram, *root; } Side;
-/* Under Adam it has a variance, and under Shampoo all that follows that. */
+/* Under Adam it has a variance. Under Shampoo it has a direction, a usual norm and sides. */
 typedef struct {
     int64_t index, size;
-    float *momentum, *variance, *direction, *usual_norm;
+    float *momentum, *variance, *direction, *usual_norm, *previous, *start, *move;
     Side left, right;
 } Param;
 
@@ -50,7 +50,7 @@ static void start_from_identity(Side side) {
     }
 }
 
-void update_grams(const Param *own, long count, float **weights, const double *table, long params, float *work,
+void update_grams(const Param *own, long count, float *work, float **weights, const double *table, long params,
                   float mix) {
     float **gradients = weights + count;
     EACH_PARAM {
@@ -134,7 +134,7 @@ static void adam(const Param *p, const float *gradient, float scale, float mix, 
         WRITE(p->momentum, m); WRITE(p->variance, v); WRITE(u, m / (root(v) + eps)))
 }
 
-void update(const Param *own, long count, float **weights, const double *table, long params, float *work,
+void update(const Param *own, long count, float *work, float **weights, const double *table, long params,
             int decays_idle) {
     float **gradients = weights + count;
     EACH_PARAM {

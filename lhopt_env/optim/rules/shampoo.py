@@ -38,7 +38,7 @@ USUAL_MIX = 1 / 5
 
 
 @lru_cache
-def _gram_mix(count: float, cadence: int) -> float:
+def gram_mix(count: float, cadence: int) -> float:
     rounds = min(count * REFRESH_SHARE, LONGEST_REFRESH) // REFRESH_STEPS
     spacing = max(min(cadence, count // FIRST_REFRESHES), rounds, 1)
     if count == 0 or count % spacing:
@@ -113,7 +113,7 @@ class Shampoo(Rule):
 
     def gram_mixes(self, context: Context) -> list[float]:
         """For each member, the weight of this update's sample in the Gram matrices."""
-        return [_gram_mix(count, self.cadence) for count in context.counts]
+        return [gram_mix(count, self.cadence) for count in context.counts]
 
     def changes(self, context: Context) -> tuple[str, ...]:
         moves = {"gram": any(self.gram_mixes(context)), "root": context.stale is not None}
