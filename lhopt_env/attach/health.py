@@ -1,6 +1,7 @@
 """Notices a run that is going badly, and says what to try."""
 
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,7 @@ def trouble(history: Sequence[dict[str, Any]], policy: Agent | None, ascending: 
             f"its learning rate is stuck at the bound of {rates[-1]:.0e}. Check that the weights start at a usual "
             "size and that gradients reach them, or pass policy=None and a rate of your own"
         )
-    if all((signs := _signs_of_life(entry["observation"])) and not any(signs) for entry in history):
+    if all(_is_lifeless(entry["observation"]) for entry in history):
         return "every gradient so far was zero. Check that the loss depends on the parameters"
     losses = [entry["loss"] for entry in history if entry["loss"] is not None]
     # The first windows are a few batches each, so one of them alone says little.
@@ -49,19 +50,20 @@ def trouble(history: Sequence[dict[str, Any]], policy: Agent | None, ascending: 
     return None
 
 
-def _signs_of_life(observation: dict[str, float]) -> list[float]:
-    return [value for name, value in observation.items() if "log-update-size/" in name or name.endswith("/present")]
+def _is_lifeless(observation: dict[str, float]) -> bool:
+    signs = (value for name, value in observation.items() if "log-update-size/" in name or name.endswith("/present"))
+    return next(signs, None) == 0 and not any(signs)
 
 
 def _far_reading(recent: Sequence[dict[str, Any]], policy: Policy) -> tuple[str, float] | None:
     """One of `SIZES` and its latest value. A reading of each tensor counts by its mean."""
     layout, weights = policy.layout, policy.weights
-    # A run that was resumed under this policy may have shown another one other things.
-    if any(list(entry["observation"])[: len(layout.observers)] != layout.observers for entry in recent):
-        return None
     names = layout.observers + layout.tensor_observers
     far = np.array([name in SIZES for name in names])
     for entry in recent:
+        # A run that was resumed under this policy may have shown another one other things.
+        if list(islice(entry["observation"], len(layout.observers))) != layout.observers:
+            return None
         seen = layout.split(np.array([*entry["observation"].values()]))[0]
         far &= np.abs(seen - weights["centre"]) > FAR * weights["spread"]
         if not far.any():

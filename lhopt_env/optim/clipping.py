@@ -1,6 +1,7 @@
 """The factor on each gradient on its way to the rule: by default only outliers are cut, or else it is clipped."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from lhopt_env.devices import read, upload_as
 from lhopt_env.observers.shards import Shards
 from lhopt_env.observers.state import State, entry
 from lhopt_env.observers.statistics import ratio
+from lhopt_env.optim.elementwise import Elementwise
 from lhopt_env.optim.outliers import LARGEST_NORM, Outliers
 from lhopt_env.optim.params import Gradients
 from lhopt_env.optim.settings import OptimSettings
@@ -46,11 +48,13 @@ class Clipper:
         """`[members]`: the size of what the rule takes for a gradient of norm 1."""
         return self.running_norm if self._kind == "normalise" else self.outliers.unit
 
-    def rules_norm(self) -> np.ndarray:
-        """`[members]`: the running norm as the rule sees it."""
+    def rules_units(self, on: Elementwise) -> tuple[Any, Any]:
+        """As columns: the running norm as the rule sees it, and the `Outliers.unit`."""
+        state = self.outliers.state
+        unit = (unit := on.column(state.unit)) + (unit == 0)
         if self._kind == "outliers":
-            return self.outliers.rms_norm
-        return np.ones_like(self.state.log_norm) if self._kind == "normalise" else self.running_norm
+            return on.sqrt(on.column(state.mean_square)) + (on.column(state.count) == 0), unit
+        return 1 if self._kind == "normalise" else on.column(self.running_norm), unit
 
     @property
     def clipped_share(self) -> np.ndarray:
@@ -58,12 +62,14 @@ class Clipper:
 
     def clip(
         self, gradients: Gradients, scale: np.ndarray, norms: np.ndarray, due: np.ndarray, limits: np.ndarray
-    ) -> tuple[Gradients, np.ndarray]:
+    ) -> tuple[Gradients, np.ndarray | float]:
         """Clips `scale * gradients`, whose norms are `norms`. Gives gradients, and factors on them.
 
         Those broadcast to `[members, params]`: a scope may have its own limit, though the norm is the whole gradient's.
         """
         if self._kind == "outliers":
+            if len(norms) == 1 and norms.item() > SMALLEST_NORM:
+                return gradients, self._cut_one(norms.item()) * scale.item()
             factors, clipped = self._cut_outliers(norms, due)
         elif self._kind == "normalise":
             factors, clipped = self._normalise(norms, due, limits)
@@ -76,12 +82,16 @@ class Clipper:
         self.state.window_clipped += due & clipped
         return gradients, factors * scale[:, None]
 
+    def _cut_one(self, norm: float) -> float:
+        """`_cut_outliers` and the counts for a single member, in floats."""
+        state, admitted = self.state, self.outliers.admit_one(norm)
+        state.log_norm[0] += NORM_MIX * (math.log(admitted) - state.log_norm.item())
+        state.correction[0] += NORM_MIX * (1 - state.correction.item())
+        state.window_updates[0] += 1
+        state.window_clipped[0] += norm > admitted
+        return admitted / norm / (self.outliers.state.unit.item() or 1)
+
     def _cut_outliers(self, norms: np.ndarray, due: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        if len(norms) == 1 and (norm := norms.item()) > SMALLEST_NORM:
-            state, one = self.state, self.outliers.admit_one(norm)
-            state.log_norm[0] += NORM_MIX * (math.log(one) - state.log_norm.item())
-            state.correction[0] += NORM_MIX * (1 - state.correction.item())
-            return np.array([[one / norm / (self.outliers.state.unit.item() or 1)]]), norms > one
         rows, norms = due & (norms > 0), np.maximum(norms, SMALLEST_NORM)
         admitted = self.outliers.admit(norms, rows)
         self._follow(admitted, rows)

@@ -85,7 +85,7 @@ class InnerOptimizer:
 
         A caller that has their `norms` already, or knows better than this rank, gives them. NaN makes a step invalid.
         """
-        with torch.no_grad(), without_autocast(self.params[0].weight.device):
+        with torch.set_grad_enabled(False), without_autocast(self.params[0].weight.device):
             self.clock.count_step(active)
             gradients, norms, valid = self._check(gradients, active, norms)
             self.trends.add_step(valid, norms, losses)
@@ -116,8 +116,8 @@ class InnerOptimizer:
         clock, limits = self.clock, self.hyper.values["grad-norm-clip"]
         if self.average.kept:
             self.average.before_update(due)
-        gradients, scale = self.clipper.clip(gradients, scale, norms, due, limits)
-        self.updater.update(gradients, scale, due, clock.schedule(), self.clipper, clock.state.steps)
+        gradients, factors = self.clipper.clip(gradients, scale, norms, due, limits)
+        self.updater.update(gradients, factors, due, clock.schedule(), self.clipper, clock.state.steps)
         clock.count_update(due)
 
     def norms(self, gradients: Gradients, also: Sequence[Tensor] = ()) -> tuple[np.ndarray, list[np.ndarray]]:

@@ -50,11 +50,6 @@ class Outliers:
         """`[members]`: the size of what the rule takes for a gradient of norm 1."""
         return self.state.unit + (self.state.unit == 0)
 
-    @property
-    def rms_norm(self) -> np.ndarray:
-        """`[members]`: the running RMS of the norm, as the rule sees it."""
-        return np.sqrt(self.state.mean_square) + (self.state.count == 0)
-
     def admit(self, norms: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """Takes the positive `[members]` norms of `rows`. Returns them, with the typical norm for an outlier's."""
         state = self.state

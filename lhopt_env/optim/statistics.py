@@ -97,7 +97,7 @@ class Statistics:
         self, updater: Updater, clipper: Clipper, gradients: Gradients, rows: np.ndarray, norms: np.ndarray
     ) -> None:
         """Adds this step to the statistics of `rows`, before the gradients are used."""
-        updater.complete_table(clipper)
+        updater.ready_for_sample(clipper)
         present = [bucket for bucket in updater.buckets if gradients[bucket.indices[0]] is not None]
         sums = self.sampler.measure([self._sample(bucket, updater, gradients) for bucket in present])
         # Correcting the two sums spares a pass over the momentum.

@@ -84,7 +84,7 @@ class TorchUpdater(Updater):
         group |= {key: value for key, value in wanted.items() if isinstance(group.get(key), int | float)}
 
     def update(
-        self, gradients: Gradients, scale: np.ndarray, due: np.ndarray, schedule: np.ndarray, *unused: Any
+        self, gradients: Gradients, scale: np.ndarray | float, due: np.ndarray, schedule: np.ndarray, *unused: Any
     ) -> None:
         self._count(due, scale, schedule)
         k, values = Coefficients(*self.table[:, 0]), self._values

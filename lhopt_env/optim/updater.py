@@ -12,11 +12,13 @@ from lhopt_env.observers.state import State, entry
 from lhopt_env.optim.buckets import Bucket
 from lhopt_env.optim.clipping import Clipper
 from lhopt_env.optim.control.hyperparameters import Hyperparameters
+from lhopt_env.optim.elementwise import ARRAYS, FLOATS, Elementwise
 from lhopt_env.optim.grouping import Grouping, is_small, kind_of
 from lhopt_env.optim.params import Gradients, Param, trainable_size
 from lhopt_env.optim.rules import rule_for
 from lhopt_env.optim.rules.adam import Adam
 from lhopt_env.optim.rules.base import Coefficients, Kernels, Rule
+from lhopt_env.optim.rules.shampoo import Shampoo
 from lhopt_env.optim.settings import OptimSettings
 
 SMALLEST_EPS = 1e-30
@@ -58,7 +60,7 @@ class Updater:
         self.buckets: list[Bucket] = []
         self._layouts: list[Any] = []
         self.table = np.zeros((len(Coefficients._fields), self._members, len(self._params)))
-        self._k = Coefficients(*self.table)
+        self._k, self._is_complete = Coefficients(*self.table), False
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy builds its buckets again, since a pickle does not keep views.
@@ -76,32 +78,37 @@ class Updater:
 
     def plan(self, hyper: Hyperparameters) -> None:
         """Takes the hyperparameters of the window that begins."""
-        self._values, self._next_refresh = hyper.values, 0.0
-        self._planned = np.array([hyper.applied_rates, hyper.values["momentum"], hyper.values["adam-beta-two"]])
+        values, ones = hyper.values, np.ones(hyper.applied_rates.shape)
+        first_four = (ones, hyper.applied_rates, values["momentum"], values["adam-beta-two"])
+        self._values, self._next_refresh, self._is_complete = values, 0.0, False
+        self._planned = np.array(
+            Coefficients(*first_four, values["weight-decay"], ones, values["adam-eps"], ones, ones)
+        )
         if [param.whitened for param in self._params] != self._whitened:
             self._choose_rules()
-        if self._split(*(hyper.values[name][0].tolist() for name in _SHARED)):
+        if self._split(*(values[name][0].tolist() for name in _SHARED)):
             self._layouts = []
 
     def update(
         self,
         gradients: Gradients,
-        scale: np.ndarray,
+        scale: np.ndarray | float,
         due: np.ndarray,
         schedule: np.ndarray,
         clipper: Clipper,
         steps: np.ndarray,
     ) -> None:
         """Updates the members `due`, from `scale` times the admitted gradients."""
-        self._count(due, scale, schedule)
-        self.complete_table(clipper)
-        grouping, counts = self._grouping, self._k.count.T.tolist()
-        refreshing = max(steps.tolist()) >= self._next_refresh
+        if self._alike is None:
+            self._count(due, scale, schedule)
+            self._complete_table(clipper)
+        else:
+            self._count_alike(self._alike, scale, schedule.item(), clipper)
+        grouping, counts, self._is_complete = self._grouping, self._k.count.T.tolist(), True
         for bucket in self.buckets:
-            bucket.context.counts = counts[bucket.indices[0]]
-            bucket.context.stale = self._take_stale(bucket, steps) if refreshing else None
-        if refreshing:
-            self._next_refresh = self.state.next_refresh[:, list(grouping.kinds)].min(initial=math.inf)
+            bucket.context.counts, bucket.context.stale = counts[bucket.indices[0]], None
+        if max(steps.tolist()) >= self._next_refresh:
+            self._mark_stale(steps[:, None])
         grouping.hold_memory(True)
         for bucket in grouping.undivided:
             if any(bucket.context.counts):
@@ -110,38 +117,55 @@ class Updater:
             grouping.division.update(gradients, self.table)
         grouping.hold_memory(False)
 
-    def _count(self, due: np.ndarray, scale: np.ndarray, schedule: np.ndarray) -> None:
+    def _count(self, due: np.ndarray, scale: np.ndarray | float, schedule: np.ndarray) -> None:
         """Counts an update of the members `due`, and enters it in the table of coefficients."""
-        state, k, moving = self.state, self._k, due[:, None] * self._present
-        state.count += moving
-        np.multiply(state.count, moving, out=k.count)
-        np.multiply(self._planned, moving, out=self.table[1:4])
+        state, k = self.state, self._k
+        np.multiply(self._planned[:4], due[:, None] * self._present, out=self.table[:4])
+        state.count += k.count
+        np.multiply(k.count, state.count, out=k.count)
         np.multiply(k.lr, schedule[:, None], out=k.lr)
         k.weight_decay[:], k.scale[:] = self._values["weight-decay"], scale
         state.correction += k.mix * (1 - state.correction)
         state.correction_two += k.mix_two * (1 - state.correction_two)
 
-    def complete_table(self, clipper: Clipper) -> None:
+    def _complete_table(self, clipper: Clipper) -> None:
         """Enters the coefficients that follow from the state."""
-        state, k, rms = self.state, self._k, clipper.rules_norm()[:, None] / self._root_size
-        # Before a parameter's first update its state is zero, and any divisor will do.
-        correction, root = np.maximum(state.correction, 1e-4), np.sqrt(np.maximum(state.correction_two, 1e-8))
-        np.divide(root, correction, out=k.adam_gain)
-        unit = rms if self._settings.scale_free else 1 / clipper.outliers.unit[:, None]
-        np.maximum(self._values["adam-eps"] * unit * root, SMALLEST_EPS, out=k.eps)
-        if self._settings.rule == "sgd":
-            np.divide(1, np.maximum(correction * rms, SMALLEST_EPS), out=k.sgd_gain)
+        state, k, units = self.state, self._k, clipper.rules_units(ARRAYS)
+        k.adam_gain[:], unit, k.sgd_gain[:] = self._gains(ARRAYS, state.correction, state.correction_two, *units)
+        np.maximum(self._values["adam-eps"] * unit, SMALLEST_EPS, out=k.eps)
         self._grouping.upload(self.table)
 
-    def _take_stale(self, bucket: Bucket, steps: np.ndarray) -> np.ndarray | None:
-        """The members whose preconditioners are due in this bucket."""
-        state, own = self.state, bucket.indices
-        due = (steps[:, None] >= state.next_refresh[:, own]) & (self._k.count[:, own] > 0)
-        if not (stale := due.any(1, keepdims=True)).any():
-            return None
-        later = bucket.rule.next_refresh(steps[:, None], state.count[:, own])
-        state.next_refresh[:, own] = np.where(stale, 1e18 if later is None else later, state.next_refresh[:, own])
-        return None if later is None else stale[:, 0]
+    def _gains(self, on: Elementwise, correction: Any, correction_two: Any, norm: Any, unit: Any) -> tuple[Any, ...]:
+        """`adam_gain`, the factor on epsilon, and `sgd_gain`."""
+        # Before a parameter's first update its state is zero, and any divisor will do.
+        correction, root = on.maximum(correction, 1e-4), on.sqrt(on.maximum(correction_two, 1e-8))
+        rms, is_sgd = norm / self._root_size, self._settings.rule == "sgd"
+        sgd_gain = 1 / on.maximum(correction * rms, SMALLEST_EPS) if is_sgd else 0
+        return root / correction, root * (rms if self._settings.scale_free else 1 / unit), sgd_gain
+
+    def _count_alike(self, first: int, scale: np.ndarray | float, schedule: float, clipper: Clipper) -> None:
+        """`_count` and `_complete_table` where every parameter has the history of the `first`, so that floats do."""
+        state, k, planned = self.state, self._k, Coefficients(*self._planned[:, 0, first].tolist())
+        count, one, two = state.count.item(first), state.correction.item(first), state.correction_two.item(first)
+        count, one, two = count + 1, one + planned.mix * (1 - one), two + planned.mix_two * (1 - two)
+        for array, value in ((state.count, count), (state.correction, one), (state.correction_two, two)):
+            np.multiply(self._present, value, out=array)
+        gain, unit, sgd_gain = self._gains(FLOATS, one, two, *clipper.rules_units(FLOATS))
+        self.table[:] = self._planned
+        k.count[:], k.adam_gain[:], k.sgd_gain[:], k.scale[:] = state.count, gain, sgd_gain, scale
+        k.eps.fill(max(planned.eps * unit, SMALLEST_EPS))
+        np.multiply(self._planned[1], schedule, out=k.lr)
+
+    def _mark_stale(self, steps: np.ndarray) -> None:
+        """Tells each bucket the members whose preconditioners are due, after `[members, 1]` steps."""
+        state, whitening = self.state, [(each, each.rule) for each in self.buckets if isinstance(each.rule, Shampoo)]
+        due = (steps >= state.next_refresh) & (self._k.count > 0)
+        for bucket, rule in whitening:
+            if np.count_nonzero(stale := due.take(bucket.indices, 1).any(1)):
+                later = rule.next_refresh(steps, state.count.take(bucket.indices, 1))
+                state.next_refresh[np.ix_(stale, bucket.indices)], bucket.context.stale = later[stale], stale
+        order = [index for bucket, _ in whitening for index in bucket.indices]
+        self._next_refresh = state.next_refresh.take(order, 1).min(initial=math.inf)
 
     def has_buckets(self) -> bool:
         """Drops them if someone has replaced a tensor of their state."""
@@ -156,7 +180,7 @@ class Updater:
         layouts = [None if gradient is None else (gradient.layout, gradient.dtype) for gradient in gradients]
         if layouts != self._layouts:
             self._regroup(gradients)
-            self._layouts = layouts
+            self._layouts, self._is_complete = layouts, False
         if not self._any_sparse:
             return gradients
         pairs = zip(self._params, gradients, strict=True)
@@ -168,7 +192,7 @@ class Updater:
     def _regroup(self, gradients: Gradients) -> None:
         """After the parameters that have a gradient, or their kinds, have changed."""
         params, state, present = self._params, self.state, [gradient is not None for gradient in gradients]
-        self._present, self._any_sparse = np.array(present, dtype=float), self._note_sparse(gradients)
+        self._present, self._any_sparse = np.array([present], dtype=float), self._note_sparse(gradients)
         # A parameter whose state was cleared begins again.
         begun, self._next_refresh = ["momentum" in p.state or "direction" in p.state for p in params], 0.0
         for array in (state.count, state.correction, state.correction_two, state.next_refresh):
@@ -179,6 +203,8 @@ class Updater:
             param.exact_decay = param.weight_decay is not None or self._settings.weight_decay is not None
             if present[index] or begun[index]:
                 kinds[index] = kind_of(param, rule, *run, state.history.item(index))
+        alike = self._members == 1 and any(present) and len({state.history.item(index) for index in kinds}) == 1
+        self._alike = present.index(True) if alike else None
         if self._grouping is None or kinds != self._grouping.kinds:
             self._forget_buckets()
             self._grouping = Grouping(params, self.rules, kinds, self._members, self.kernels, self._ranks)
@@ -202,6 +228,11 @@ class Updater:
                     param.state.pop("previous", None)
             found |= param.sparse
         return found
+
+    def ready_for_sample(self, clipper: Clipper) -> None:
+        """So that `table` gives each bucket its last direction, as it does after an update."""
+        if not self._is_complete:
+            self._complete_table(clipper)
 
     def momentum(self, bucket: Bucket) -> Tensor:
         """A sketch of the bucket's momentum, before its bias correction."""

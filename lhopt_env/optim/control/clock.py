@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from lhopt_env.observers.state import State, entry
-from lhopt_env.optim.elementwise import ARRAYS, FLOATS, Elementwise
+from lhopt_env.optim.elementwise import ARRAYS, FLOATS, Elementwise, count_up
 from lhopt_env.optim.settings import OptimSettings
 
 DECISIONS = 32
@@ -152,11 +152,11 @@ class Clock:
         """The budget. In an open-ended run, the horizon of this window."""
 
     def count_step(self, active: np.ndarray) -> None:
-        self.state.steps += active
-        self.state.window_steps += active
+        count_up(self.state.steps, active)
+        count_up(self.state.window_steps, active)
 
     def count_update(self, due: np.ndarray) -> None:
-        self.state.updates += due
+        count_up(self.state.updates, due)
 
     def next_window(self, rows: np.ndarray) -> None:
         self.state.window = np.minimum(self.state.window + rows, self.windows.decisions)

@@ -8,6 +8,7 @@ from lhopt_env.observers.ranks import Ranks
 from lhopt_env.observers.state import State, entry
 from lhopt_env.observers.statistics import ratio
 from lhopt_env.optim.control.clock import Clock
+from lhopt_env.optim.elementwise import count_up
 from lhopt_env.optim.heuristics.base import Adjustment, Evidence, Heuristic
 from lhopt_env.optim.params import Param, trainable_size
 from lhopt_env.optim.settings import OptimSettings
@@ -59,13 +60,13 @@ class Repeats(Heuristic):
             state.visits[member] += found if ranks is None else ranks.sum(found) > 0
             if state.watched.item(member) < MARKING_STEPS:
                 self._mark(member, np.unique(own if ranks is None else np.concatenate(ranks.gather(own))))
-        state.watched += rows
+        count_up(state.watched, rows)
         if np.count_nonzero(state.visits):
             # The middle half ignores the few examples that are common in any data, such as a blank line.
             taken, place = (state.marks > 0).sum(1, keepdims=True), np.arange(MARKED_EXAMPLES)[::-1]
             middle = (place >= taken // 4) & (place < taken - taken // 4)
             state.rate = ratio((np.sort(state.visits) * middle).sum(1), middle.sum(1) * state.watched)
-            state.done += rows & (state.rate * state.watched >= ENOUGH_PASSES)
+            count_up(state.done, rows & (state.rate * state.watched >= ENOUGH_PASSES))
 
     def _mark(self, member: int, examples: np.ndarray) -> None:
         marks = self.state.marks[member]

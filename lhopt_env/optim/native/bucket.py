@@ -37,6 +37,8 @@ class NativeBucket(Bucket):
         self._sizes = array("q", (param.size for param in self.params))
         self._structs = array("q", chain(*map(self._as_struct, self.indices, self.params, self.rules)))
         self._own = address(self._structs), len(self.params), workspace.data_ptr()
+        self._results = np.zeros(len(self.params) * len(dot_products.pairs), np.float32)
+        self._results_at, self._table = self._results.ctypes.data, (np.zeros(0), 0, 0)
 
     def _as_struct(self, index: int, param: Param, rule: Rule) -> list[int]:
         """The fields of `Param` in update.c."""
@@ -52,14 +54,23 @@ class NativeBucket(Bucket):
         """To the weights, and then to the gradients. `None` if C cannot read one."""
         tensors, sizes = [param.weight for param in self.params], self._sizes
         if gradients is not None:
-            tensors, sizes = tensors + [gradients[index] for index in self.indices], 2 * sizes  # type: ignore[operator]
+            tensors, sizes = tensors + [gradients[index] for index in self.indices], 2 * sizes  # type: ignore[misc]
         found = pointers(tensors)
         return found if found and array("q", map(Tensor.numel, tensors)) == sizes else None
+
+    def _place_of(self, table: np.ndarray) -> tuple[int, int]:
+        """Its address, which NumPy is slow to tell, and its number of parameters."""
+        if table is not self._table[0]:
+            self._table = table, table.ctypes.data, table.shape[2]
+        return self._table[1:]
+
+    def _found(self, pairs: int) -> np.ndarray:
+        return self._results[: len(self.params) * pairs].reshape(-1, pairs).copy()
 
     def update(self, gradients: Gradients, table: np.ndarray) -> None:
         if (found := self._pointers(gradients)) is None:
             return super().update(gradients, table)
-        arguments, built = (*self._own, address(found), table.ctypes.data, table.shape[2]), library()
+        arguments, built = (*self._own, address(found), *self._place_of(table)), library()
         if isinstance(self.rule, Shampoo):
             (count,), stale = self.context.counts, self.context.stale
             if mix := gram_mix(count, 1):
@@ -77,16 +88,14 @@ class NativeBucket(Bucket):
     def sample(self, gradients: Gradients, table: np.ndarray, momentum: Momentum) -> Tensor | np.ndarray:
         if (found := self._pointers(gradients)) is None:
             return super().sample(gradients, table, momentum)
-        sums = np.empty((len(self.params), len(dot_products.pairs)), np.float32)
-        library().sample(*self._own, address(found), table.ctypes.data, table.shape[2], sums.ctypes.data)
-        return sums
+        library().sample(*self._own, address(found), *self._place_of(table), self._results_at)
+        return self._found(len(dot_products.pairs))
 
     def measure_move(self) -> Tensor | np.ndarray:
         if (found := self._pointers()) is None:
             return super().measure_move()
-        sums = np.empty((len(self.params), len(move_products.pairs)), np.float32)
-        library().measure_move(*self._own, address(found), sums.ctypes.data)
-        return sums
+        library().measure_move(*self._own, address(found), self._results_at)
+        return self._found(len(move_products.pairs))
 
     def begin_move(self, chosen: Tensor | None) -> None:
         if chosen is not None or (found := self._pointers()) is None:

@@ -85,10 +85,6 @@ class Rule:
         """One matrix's shape of each other tensor of state. All state starts at zero."""
         return {}
 
-    def next_refresh(self, steps: np.ndarray, count: np.ndarray) -> np.ndarray | None:
-        """The step from which preconditioners that are worked out now count as stale, if the rule has any."""
-        return None
-
     def direction(self, u: Tensor, gradient: Tensor, state: dict[str, Tensor], context: Context) -> None:
         """Takes `k.scale * gradient` into the state, and writes the step before the rate and the decay to `u`.
 

@@ -106,9 +106,10 @@ class Shampoo(Rule):
         return {**state, "usual_norm": (1, 1)}
 
     def next_refresh(self, steps: np.ndarray, count: np.ndarray) -> np.ndarray:
+        """The step from which preconditioners that are worked out now count as stale."""
         # Counting steps keeps a population's members in time, however they accumulate.
         share = REFRESH_SHARE if self.cadence == 1 else WIDE_REFRESH_SHARE
-        rounds = np.clip(steps * share // REFRESH_STEPS, 1, LONGEST_REFRESH // REFRESH_STEPS)
+        rounds = np.minimum(np.maximum(steps * share // REFRESH_STEPS, 1), LONGEST_REFRESH // REFRESH_STEPS)
         return (steps // REFRESH_STEPS + rounds) * REFRESH_STEPS * (count >= FIRST_REFRESHES)
 
     def gram_mixes(self, context: Context) -> list[float]:

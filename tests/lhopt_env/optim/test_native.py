@@ -9,6 +9,7 @@ from torch import nn
 
 from lhopt_env import LHOpt
 from lhopt_env.compiler.toolchain import toolchain
+from lhopt_env.optim.buckets import Bucket
 from lhopt_env.optim.native.bucket import NativeBucket
 from lhopt_env.optim.native.library import library
 
@@ -56,6 +57,39 @@ def test_it_takes_the_steps_and_sees_the_statistics_of_torch_in_float64(settings
     assert not is_native(plain)
     assert_same_moves(ours, wide)
     assert native.history[-1]["observation"] == pytest.approx(plain.history[-1]["observation"], abs=0.03)
+
+
+def test_each_measurement_is_that_of_a_plain_bucket():
+    weights, generator = start(), torch.Generator().manual_seed(2)
+    updater = push(weights, 33)._core.updater
+    gradients = [correlated(weight, generator) for weight in weights]
+    assert {bucket.rule.elementwise for bucket in updater.buckets} == {False, True}
+    for bucket in updater.buckets:
+        with torch.no_grad():
+            for method, arguments in (("sample", (gradients, updater.table, updater.momentum)), ("measure_move", ())):
+                found, expected = (getattr(kind, method)(bucket, *arguments) for kind in (NativeBucket, Bucket))
+                assert isinstance(found, np.ndarray)
+                assert found == pytest.approx(expected.numpy(), rel=1e-3, abs=1e-6)
+                assert found.any(0).all()
+            move = bucket.weights() - bucket.state["start"]
+            bucket.keep(gradients, None), bucket.begin_move(None)
+            assert torch.equal(bucket.state["previous"], bucket.gradient(gradients))
+            assert torch.equal(bucket.state["start"], bucket.weights())
+            assert torch.equal(bucket.state["move"], move)
+
+
+def test_a_decision_after_an_invalid_step_reads_the_state_that_was_offloaded_and_brought_back():
+    observations = []
+    for offloaded in (False, True):
+        weights = start()
+        optimizer = push(weights, 9)
+        for state in optimizer.state.values() if offloaded else ():
+            state.update({name: tensor.clone() for name, tensor in state.items()})
+        weights[0].grad.fill_(torch.nan)
+        optimizer.step()
+        assert optimizer.history[-1]["step"] == 10
+        observations.append(optimizer.history[-1]["observation"])
+    assert observations[0] == observations[1]
 
 
 @pytest.mark.parametrize(("shape", "rest"), [((128, 128), 1), ((512, 64), 1e-3), ((1536, 64), 1e-3)])
