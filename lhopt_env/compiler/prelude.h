@@ -20,9 +20,23 @@ INLINE V splat(float x) { return x - (V){0}; }
 INLINE V truth(I mask) { return (V)(mask & (I)splat(1)); }
 INLINE V pick(I mask, V a, V b) { return (V)((mask & (I)a) | (~mask & (I)b)); }
 INLINE V magnitude(V x) { return (V)((I)x & INT32_MAX); }
-/* As in torch, a NaN on either side wins. */
-INLINE V larger(V a, V b) { return pick(a <= b, b, pick(b == b, a, b)); }
-INLINE V smaller(V a, V b) { return pick(a >= b, b, pick(b == b, a, b)); }
+
+/* `at_least` and `at_most` pass on a NaN in x. Without `in_register`, gcc reads a value again for each product. */
+#if defined(__x86_64__) && LANES > 4
+INLINE V root(V x) { __asm__("vsqrtps %1, %0" : "=v"(x) : "v"(x)); return x; }
+INLINE V at_least(V x, V limit) { __asm__("vmaxps %1, %2, %0" : "=v"(x) : "v"(x), "v"(limit)); return x; }
+INLINE V at_most(V x, V limit) { __asm__("vminps %1, %2, %0" : "=v"(x) : "v"(x), "v"(limit)); return x; }
+INLINE V in_register(V x) { __asm__("" : "+v"(x)); return x; }
+#else
+INLINE V root(V x) { EACH(l) x[l] = __builtin_sqrtf(x[l]); return x; }
+INLINE V at_least(V x, V limit) { return pick(x < limit, limit, x); }
+INLINE V at_most(V x, V limit) { return pick(x > limit, limit, x); }
+INLINE V in_register(V x) { return x; }
+#endif
+
+/* As in torch, a NaN on either side wins. A float whose bits are all set is one. */
+INLINE V larger(V a, V b) { return (V)((I)at_least(a, b) | (b != b)); }
+INLINE V smaller(V a, V b) { return (V)((I)at_most(a, b) | (b != b)); }
 INLINE V lerp(V a, V b, V w) { return pick(w < 0.5f, a + w * (b - a), b - (1 - w) * (b - a)); }
 
 #define BY_LANE(name, scalar) \
@@ -34,31 +48,24 @@ BY_LANE(sine, __builtin_sinf)
 BY_LANE(cosine, __builtin_cosf)
 BY_LANE(error_function, __builtin_erff)
 
-INLINE V root(V x) {
-#if defined(__x86_64__) && LANES > 4
-    __asm__("vsqrtps %1, %0" : "=v"(x) : "v"(x));
-#else
-    EACH(l) x[l] = __builtin_sqrtf(x[l]);
-#endif
-    return x;
-}
-
-/* Splits e^x, for x from -87 to 88, into power (1 + result), where power is one of two. */
+/* Splits e^x, for x from -88 to 89, into power (1 + result), where power is one of two, or else 0 or infinite. */
 INLINE V exp_parts(V x, V *power) {
-    V shifted = x * 1.44269504f + 12582912.0f, n = shifted - 12582912.0f;
-    V r = x - n * 0.693145752f - n * 1.42860677e-6f;
-    *power = (V)((((I)shifted & 511) + 127 & 255) << 23);
-    V tail = 1 / 24.0f + r * (1 / 120.0f + r * (1 / 720.0f + r * (1 / 5040.0f)));
-    return r + r * r * (0.5f + r * (1 / 6.0f + r * tail));
+    /* The sum rounds to a whole number, and its lowest bits are then the exponent with its bias of 127. */
+    V shifted = x * 1.44269504f + 12583039.0f, n = shifted - 12583039.0f;
+    V r = x - n * 0.693145752f - n * 1.42860677e-6f, square = r * r;
+    *power = (V)((I)shifted << 23);
+    /* In pairs, so that fewer products wait for one another. */
+    V tail = 1 / 24.0f + r * (1 / 120.0f) + square * (1 / 720.0f + r * (1 / 5040.0f));
+    return r + square * (0.5f + r * (1 / 6.0f) + square * tail);
 }
 
 INLINE V exponential(V x) {
-    V power, rest = exp_parts(x, &power);
-    return pick(x < -87.0f, splat(0), pick(x > 88.3f, splat(INF), power + power * rest));
+    V power, rest = exp_parts(at_most(at_least(x, splat(-88)), splat(89)), &power);
+    return power * (1 + rest);
 }
 
 INLINE V hyperbolic_tangent(V x) {
-    V size = magnitude(x), power, rest = exp_parts(-2 * pick(size > 10.0f, splat(10), size), &power);
+    V power, rest = exp_parts(-2 * at_most(magnitude(x), splat(10)), &power);
     V less_one = power * rest + (power - 1);
     return (V)((I)magnitude(less_one / (less_one + 2)) | ((I)x & INT32_MIN));
 }
@@ -72,18 +79,26 @@ INLINE long place(float index, long length, int *refused) {
 
 INLINE V read_floats(const float *from, long count) {
     V x = {0};
+#if LANES == 16
+    if (count < LANES) return __builtin_ia32_loadups512_mask(from, x, (1 << count) - 1);
+#endif
     memcpy(&x, from, 4 * count);
     return x;
 }
 
-INLINE void write_floats(float *to, V x, long count) { memcpy(to, &x, 4 * count); }
+INLINE void write_floats(float *to, V x, long count) {
+#if LANES == 16
+    if (count < LANES) return __builtin_ia32_storeups512_mask(to, x, (1 << count) - 1);
+#endif
+    memcpy(to, &x, 4 * count);
+}
 
 INLINE V first(V x, long count) { return count == LANES ? x : pick((I){NUMBERS} < (int32_t)count, x, splat(0)); }
 
 INLINE float total(V x) {
-    float sum = 0;
-    EACH(l) sum += x[l];
-    return sum;
+#pragma GCC unroll 4
+    for (int round = 1; round < LANES; round *= 2) x = SHUFFLE(x, x, ZIP_LOW) + SHUFFLE(x, x, ZIP_HIGH);
+    return x[0];
 }
 
 /* These are the same for every function, and are compiled once. Lanes past `members` repeat the last member. */

@@ -39,7 +39,7 @@ _TEMPLATES: dict[str, tuple[str, dict[str, float | None]]] = {
             "reciprocal": "1 / {0}",
             "sqrt": "root({0})",
             "rsqrt": "1 / root({0})",
-            "relu": "pick({0} < 0, splat(0), {0})",
+            "relu": "at_least({0}, splat(0))",
             "exp": "exponential({0})",
             "expm1": "exponential_less_one({0})",
             "sigmoid": "1 / (1 + exponential(-{0}))",
