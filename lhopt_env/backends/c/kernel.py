@@ -15,7 +15,7 @@ from torch import Tensor
 
 from lhopt_env.backends.c.program import Call, Program
 from lhopt_env.backends.c.translation import Translation, results_of, trace
-from lhopt_env.backends.c.values import Buffer, Value, View, contiguous_strides, views_in, whole
+from lhopt_env.backends.c.values import Buffer, Value, View, contiguous_strides, whole
 from lhopt_env.compiler.toolchain import Toolchain, Unsupported
 
 # Vectors in the workspace. A function that needs more is bound by memory, and torch's kernels are blocked for that.
@@ -107,22 +107,22 @@ class Kernel:
         if dtype == torch.bool or not (position >= len(self._stacked) or self._stacked[position]):
             raise Unsupported("it gives truth values, or changes a tensor that the members share")
         if value.shared or not isinstance(value.term, View) or value.term.strides != contiguous_strides(value.shape):
-            value = self._program.copy(value, shared=False)
+            value = self._program.copy(value, shared=False, padded=False)
         kind, name = ("float", "floats") if dtype == torch.float32 else ("int64_t", "integers")
         size = math.prod(value.shape)
         text = f"io->store_{name}(({kind} *)tensors[{position}] + first * {size}, {{}}, {size}, members);"
-        self._program.calls.append(Call(text, tuple(views_in(value.term))))
+        self._program.calls.append(Call(text, (value.view,)))
 
     def _source(self) -> str:
-        program = self._program
+        functions, calls = self._program.functions, self._program.calls
         return "\n".join(
             [
-                *(f"static __attribute__((noinline)) void {name}{text}" for text, name in program.functions.items()),
+                *(f"static __attribute__((noinline)) void {name}{text}" for text, name in functions.items()),
                 "int run(const Transfers *io, void **tensors, void **constants, V *work, long first, long end) {",
                 "int refused = 0;",
                 "for (; first < end; first += LANES) {",
                 "long members = end - first < LANES ? end - first : LANES;",
-                *(text.format(*(f"({v.buffer.address} + {v.offset})" for v in views)) for text, views in program.calls),
+                *(text.format(*(f"({v.buffer.address} + {v.offset})" for v in views)) for text, views, _ in calls),
                 "}\nreturn refused;\n}",
             ]
         )

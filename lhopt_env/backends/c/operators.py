@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from lhopt_env.backends.c.products import Indexed
 from lhopt_env.backends.c.program import Program
-from lhopt_env.backends.c.values import Formula, Shape, Value, constant
+from lhopt_env.backends.c.values import Formula, Shape, Value, constant, literal
 from lhopt_env.compiler.toolchain import Unsupported
 
 Axes = Sequence[int] | int | None
@@ -17,7 +17,6 @@ Axes = Sequence[int] | int | None
 class Operators:
     def __init__(self, program: Program) -> None:
         self._program = program
-        self._padded: dict[tuple[Value, Shape], Value] = {}
 
     def _broadcast(self, x: Value, shape: Shape) -> Value:
         if x.shape == shape:
@@ -105,16 +104,17 @@ class Operators:
         return self.apply("root({})", self.sum(self.apply("{0} * {0}", x), dim, keepdim))
 
     def bmm(self, left: Value, right: Value) -> Value:
-        return self._program.multiply(left, right)
-
-    def mm(self, left: Value, right: Value) -> Value:
-        return self.bmm(*(x.viewed(lambda t: t[None]) for x in (left, right))).viewed(lambda t: t[0])
+        return self.addmm(constant(0), left, right, beta=0)
 
     def addmm(self, x: Value, left: Value, right: Value, beta: float = 1, alpha: float = 1) -> Value:
-        multiply = self.mm if len(left.shape) == 2 else self.bmm
-        return self.apply("{} * {} + {} * {}", beta, x if beta else 0, alpha, multiply(left, right))
+        n, shape = "n" * (len(left.shape) - 2), (*left.shape[:-1], right.shape[-1])
+        operands, template = [Indexed(left, n + "rk"), Indexed(right, n + "kc")], f"{literal(alpha)} * {{0}}"
+        if beta:
+            operands.append(Indexed(self._broadcast(x, shape), n + "rc"))
+            template += f" + {literal(beta)} * {{1}}"
+        return self._program.multiply(shape, n + "rc", *operands, template=template)
 
-    baddbmm = addmm
+    mm, baddbmm = bmm, addmm
 
     def gather(self, x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Value:
         return self._program.gather(x, dim % len(x.shape), index)
@@ -141,63 +141,32 @@ class Operators:
             gradient = self.apply("pick({} == {}, splat(0), {})", ids, padding, gradient)
         return self.scatter_add(constant(0, (rows, width)), 0, self.expand(ids, (-1, width)), gradient)
 
-    def _patches(self, images: Value, window: "Window") -> Value:
-        """`[examples * height * width, channels * kernel]`."""
-        if any(window.padding):
-            images = self._program.stored(images)
-            key = (images, window.padded(images.shape))
-            if key not in self._padded:
-                self._padded[key] = self._replace(constant(0, key[1]), images, window.inside)
-            images = self._padded[key]
-        patches = self._program.packed(self._program.stored(images).viewed(window.patches))
-        return self.view(patches, (-1, images.shape[1] * math.prod(window.kernel)))
-
     def convolution(self, images: Value, weight: Value, bias: Value | None, *options: Any) -> Value:
-        window = Window(weight.shape, *options)
-        rows = self.mm(self._patches(images, window), _transposed(self.view(weight, (weight.shape[0], -1))))
-        rows = rows if bias is None else self.apply("{} + {}", rows, bias)
-        shape = constant(0, window.padded(images.shape)).viewed(window.patches).shape[:3]
-        return self.view(rows, (*shape, -1)).viewed(lambda t: t.permute(0, 3, 1, 2))
+        (down, across), (top, left) = _window(weight, *options)
+        height = (images.shape[2] + 2 * top - weight.shape[2]) // down + 1
+        width = (images.shape[3] + 2 * left - weight.shape[3]) // across + 1
+        patches = Indexed(images, ["r", "k", f"y * {down} + i - {top}", f"x * {across} + j - {left}"])
+        operands = patches, Indexed(weight, "ckij"), Indexed(bias or constant(0, weight.shape[:1]), "c")
+        shape = (images.shape[0], weight.shape[0], height, width)
+        return self._program.multiply(shape, "rcyx", *operands, template="{0} + {1}")
 
     def convolution_backward(self, gradient: Value, images: Value, weight: Value, _: Any, *options: Any) -> list[Any]:
-        window, wanted = Window(weight.shape, *options[:-1]), options[-1]
-        rows = self._program.stored(self.view(gradient.viewed(lambda t: t.permute(0, 2, 3, 1)), (-1, weight.shape[0])))
-        results: list[Any] = [None, None, self.sum(rows, 0) if wanted[2] else None]
-        if wanted[1]:
-            results[1] = self.view(self.mm(_transposed(rows), self._patches(images, window)), weight.shape)
-        if wanted[0]:
-            parts = self.mm(rows, self.view(weight, (weight.shape[0], -1)))
-            total = self._program.copy(constant(0, window.padded(images.shape)), shared=False)
-            patches = total.viewed(window.patches)
-            self._program.add_to(patches, self.view(parts, patches.shape))
-            results[0] = total.viewed(window.inside)
-        return results
+        (down, across), (top, left) = _window(weight, *options[:-1])
+        gradient, wanted, multiply = self._program.stored(gradient), options[-1], self._program.multiply
+        taps = Indexed(weight, ["k", "c", f"y + {top} - i * {down}", f"x + {left} - j * {across}"])
+        patches = Indexed(images, ["k", "c", f"i * {down} + y - {top}", f"j * {across} + x - {left}"])
+        return [
+            multiply(images.shape, "rcyx", Indexed(gradient, "rkij"), taps) if wanted[0] else None,
+            multiply(weight.shape, "rcyx", Indexed(gradient, "krij"), patches) if wanted[1] else None,
+            self.sum(gradient, (0, 2, 3)) if wanted[2] else None,
+        ]
 
 
-class Window:
-    """How a convolution's kernel moves over `[examples, channels, height, width]`."""
-
-    def __init__(self, weight: Shape, stride: Any, padding: Any, dilation: Any, transposed: bool, _: Any, groups: int):
-        if len(weight) != 4 or len(stride) != 2 or len(padding) != 2 or transposed or {*dilation, groups} != {1}:
-            raise Unsupported("it has a convolution that is not a plain one of two dimensions")
-        self.kernel, self._stride, self.padding = weight[2:], stride, padding
-
-    def padded(self, shape: Shape) -> Shape:
-        return (*shape[:2], shape[2] + 2 * self.padding[0], shape[3] + 2 * self.padding[1])
-
-    def inside(self, padded: Tensor) -> Tensor:
-        top, left = self.padding
-        return padded[:, :, top : padded.shape[2] - top, left : padded.shape[3] - left]
-
-    def patches(self, padded: Tensor) -> Tensor:
-        """`[examples, height, width, channels, *kernel]`."""
-        windows = padded.unfold(2, self.kernel[0], self._stride[0]).unfold(3, self.kernel[1], self._stride[1])
-        return windows.permute(0, 2, 3, 1, 4, 5)
+def _window(weight: Value, stride: Any, padding: Any, dilation: Any, transposed: bool, _: Any, groups: int) -> Any:
+    if len(weight.shape) != 4 or len(stride) != 2 or len(padding) != 2 or transposed or {*dilation, groups} != {1}:
+        raise Unsupported("it has a convolution that is not a plain one of two dimensions")
+    return stride, padding
 
 
 def _part(x: Value, dim: int, start: int, length: int) -> Value:
     return x.viewed(lambda t: t.narrow(dim, start, length))
-
-
-def _transposed(x: Value) -> Value:
-    return x.viewed(torch.t)

@@ -1,16 +1,16 @@
 """The loops of a compiled function, in the order in which they run, and the memory between them."""
 
 import math
-from collections.abc import Callable, Sequence
-from itertools import product
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from lhopt_env.backends.c.values import Buffer, Formula, Shape, Value, View, spell, views_in, whole
+from lhopt_env.backends.c.products import Indexed, product_code
+from lhopt_env.backends.c.values import Buffer, Shape, Value, View, spell, views_in, with_views
 
 # A longer sum is taken in parts, which keeps its rounding error near torch's.
 LONGEST_SUM = 256
-# Vectors of one operand that a product goes over repeatedly.
-LARGEST_PART = 4096
+# Rows whose stride is a multiple of this many vectors would evict one another from the cache, so they get one more.
+CROWDED = 32
 
 
 class Call(NamedTuple):
@@ -18,6 +18,14 @@ class Call(NamedTuple):
 
     template: str
     views: tuple[View, ...]
+    elementwise: bool = False
+
+    def may_overwrite(self, operand: Buffer) -> bool:
+        """Whether the result fits there, with each of its elements in the place of the one that it is made from."""
+        result = self.views[0]
+        aligned = all(view[1:] == result[1:] for view in self.views if view.buffer is operand)
+        alike = (operand.size, operand.shared) == (result.buffer.size, result.buffer.shared)
+        return self.elementwise and aligned and alike
 
 
 class Axis(NamedTuple):
@@ -47,23 +55,11 @@ def _element(which: int, axes: Sequence[Axis], further: str = "") -> str:
     return f"p{which}[{' + '.join([*steps, further or '0'])}]"
 
 
-def _read(view: View, element: str) -> str:
-    return f"splat({element})" if view.buffer.shared else element
-
-
-def _write(view: View, element: str, name: str) -> str:
-    return f"{element} = {name}{'[0]' * view.buffer.shared};"
-
-
-def _tile(rows: int, columns: int, registers: int) -> tuple[int, int]:
-    """The block of a product to keep in registers. A step along it takes as long as its products or its loads."""
-
-    def cost(tile: tuple[int, int]) -> float:
-        down, across = tile
-        return math.ceil(rows / down) * math.ceil(columns / across) * (max(down * across, 8) + 0.7 * (down + across))
-
-    tiles = product(range(1, min(rows, 8) + 1), range(1, min(columns, 8) + 1))
-    return min((tile for tile in tiles if math.prod(tile) + min(tile) + 1 <= registers), key=cost)
+def _spell(value: Value, views: Sequence[View], axes: Sequence[Axis]) -> tuple[str, str]:
+    """The C that computes an element of `value` from all but the first of `views`, and its name."""
+    lines: list[str] = []
+    name = spell(value.term, {view: view.read(_element(i, axes)) for i, view in enumerate(views) if i}, lines)
+    return "\n".join(lines), name
 
 
 class Program:
@@ -72,61 +68,50 @@ class Program:
         self.functions: dict[str, str] = {}
         """Each loop's C, with its name. The steps of a recurrent net share theirs."""
         self.calls: list[Call] = []
-        self._stored: dict[Value, Value] = {}
+        self._stored: dict[tuple[Value, bool], Value] = {}
 
-    def _run(self, views: Sequence[View], body: str) -> None:
+    def _run(self, views: Sequence[View], body: str, elementwise: bool = False) -> None:
         kinds = ("float" if view.buffer.shared else "V" for view in views)
         parameters = "".join(f"{kind} *p{index}, " for index, kind in enumerate(kinds))
         name = self.functions.setdefault(f"({parameters}int *refused) {{\n{body}\n}}", f"loop{len(self.functions)}")
-        self.calls.append(Call(f"{name}({'{}, ' * len(views)}&refused);", tuple(views)))
+        self.calls.append(Call(f"{name}({'{}, ' * len(views)}&refused);", tuple(views), elementwise))
 
     @staticmethod
-    def empty(shape: Shape, shared: bool) -> Value:
-        return whole(Buffer(math.prod(shape), shared), shape)
-
-    def _each(
-        self, target: Value, values: Sequence[Value], finish: Callable[..., str], table: Value | None = None
-    ) -> None:
-        """A loop over `target`. `finish` gets a function that spells a view's element, then the values' names."""
-        assert isinstance(target.term, View)
-        read = list(dict.fromkeys(view for value in values for view in views_in(value.term)))
-        views = [target.term, *read, *(views_in(table.term) if table else ())]
-        axes = _axes(target.shape, views, range(len(target.shape)))
-        names: dict[Formula | View, str] = {v: _read(v, _element(i + 1, axes)) for i, v in enumerate(read)}
-        lines: list[str] = []
-        results = [spell(value.term, names, lines) for value in values]
-        lines.append(finish(lambda which, further="": _element(which % len(views), axes, further), *results))
-        self._run(views, " ".join(_loop(*each) for each in enumerate(axes)) + " {\n" + "\n".join(lines) + "\n}")
+    def empty(shape: Shape, shared: bool, padded: bool = True) -> Value:
+        size, strides = 1, list[int]()
+        for length in reversed(shape):
+            size += padded and length > 1 and size % CROWDED == 0
+            strides.insert(0, size * (length > 1))
+            size *= length
+        return Value(shape, View(Buffer(size, shared), 0, tuple(strides)))
 
     def write(self, target: Value, value: Value) -> None:
-        (view,) = views_in(target.term)
-        self._each(target, [value], lambda element, name: _write(view, element(0), name))
+        views = [target.view, *dict.fromkeys(views_in(value.term))]
+        axes = _axes(target.shape, views, range(len(target.shape)))
+        lines, name = _spell(value, views, axes)
+        loops = " ".join(_loop(*each) for each in enumerate(axes))
+        self._run(views, f"{loops} {{\n{lines}\n{target.view.write(_element(0, axes), name)}\n}}", elementwise=True)
 
-    def add_to(self, target: Value, value: Value) -> None:
-        """`target` may name an element more than once."""
-        self.write(target, Value(target.shape, Formula("{} + {}", (target.term, value.term))))
-
-    def copy(self, value: Value, shared: bool | None = None) -> Value:
-        result = self.empty(value.shape, value.shared if shared is None else shared)
+    def copy(self, value: Value, shared: bool | None = None, padded: bool = True) -> Value:
+        result = self.empty(value.shape, value.shared if shared is None else shared, padded)
         self.write(result, value)
         return result
 
-    def packed(self, value: Value) -> Value:
-        """The value in contiguous memory, which is not to be changed."""
-        if value not in self._stored:
-            self._stored[value] = self.copy(value)
-        return self._stored[value]
+    def packed(self, value: Value, padded: bool = False) -> Value:
+        """The value in memory of its own, which is not to be changed."""
+        if (value, padded) not in self._stored:
+            self._stored[value, padded] = self.copy(value, padded=padded)
+        return self._stored[value, padded]
 
     def stored(self, value: Value) -> Value:
         """The value as a view of memory."""
-        return value if isinstance(value.term, View) else self.packed(value)
+        return value if isinstance(value.term, View) else self.packed(value, padded=True)
 
     def reduce(self, value: Value, over: Sequence[int], combine: str, start: str) -> Value:
         """Keeps the axes `over`, at a length of one."""
         shape = tuple(1 if index in over else length for index, length in enumerate(value.shape))
         result = self.empty(shape, value.shared)
-        (target,) = views_in(result.term)
-        views = [target, *dict.fromkeys(views_in(value.term))]
+        views = [result.view, *dict.fromkeys(views_in(value.term))]
         outer = _axes(value.shape, views, [index for index in range(len(shape)) if index not in over])
         inner = _axes(value.shape, views, sorted(over)) or [Axis(1, (0,) * len(views))]
         length, strides = inner[-1]
@@ -134,10 +119,7 @@ class Program:
             part = max(size for size in range(1, LONGEST_SUM + 1) if length % size == 0)
             inner[-1:] = [Axis(length // part, tuple(part * stride for stride in strides)), Axis(part, strides)]
         axes = outer + inner
-        names: dict[Formula | View, str] = {v: _read(v, _element(i + 1, axes)) for i, v in enumerate(views[1:])}
-        lines: list[str] = []
-        name = spell(value.term, names, lines)
-        body = "\n".join(lines)
+        body, name = _spell(value, views, axes)
         for depth in reversed(range(len(outer), len(axes))):
             step = f"s{depth} = {combine.format(f's{depth}', name)};"
             body, name = (
@@ -145,85 +127,45 @@ class Program:
                 f"s{depth}",
             )
         loops = " ".join(_loop(*each) for each in enumerate(outer))
-        self._run(views, f"{loops} {{\n{body}\n{_write(target, _element(0, outer), name)}\n}}")
+        self._run(views, f"{loops} {{\n{body}\n{result.view.write(_element(0, outer), name)}\n}}")
         return result
 
     def gather(self, table: Value, axis: int, index: Value) -> Value:
+        if not table.is_free and math.prod(index.shape) < math.prod(table.shape):
+            # Only the chosen elements are computed.
+            term = with_views(table.term, lambda view: self.gather(Value(table.shape, view), axis, index).view)
+            return Value(index.shape, term)
         table = self.stored(table)
-        (source,) = views_in(table.term)
         result = self.empty(index.shape, table.shared and index.shared)
-        (target,) = views_in(result.term)
-
-        def finish(element: Callable[..., str], name: str) -> str:
-            found = element(-1, f"place({name}[l], {table.shape[axis]}, refused) * {source.strides[axis]}")
-            if index.shared:
-                return f"int l = 0; {_write(target, element(0), _read(source, found))}"
-            return f"EACH(l) {element(0)}[l] = {found}{'' if table.shared else '[l]'};"
-
-        self._each(result, [index], finish, _along(table, axis, index.shape))
+        self._by_index(table, axis, index, result, "{own} = {chosen};")
         return result
 
     def scatter(self, table: Value, axis: int, index: Value, values: Value, operator: str) -> Value:
         """A copy of `table` to which `values` are assigned, by `=` or `+=`."""
         result = self.copy(table, shared=False)
-        (target,) = views_in(result.term)
-
-        def finish(element: Callable[..., str], position: str, name: str) -> str:
-            found = element(0, f"place({position}[l], {table.shape[axis]}, refused) * {target.strides[axis]}")
-            if index.shared:
-                return f"int l = 0; {found} {operator} {name};"
-            return f"EACH(l) {found}[l] {operator} {name}[l];"
-
-        self._each(_along(result, axis, index.shape), [index, values], finish)
+        self._by_index(result, axis, index, self.stored(values), f"{{chosen}} {operator} {{own}};")
         return result
 
-    def multiply(self, left: Value, right: Value) -> Value:
-        """`[batch, rows, inner]` times `[batch, inner, columns]`."""
-        (batch, rows, inner), columns = left.shape, right.shape[2]
-        result = self.empty((batch, rows, columns), left.shared and right.shared)
-        c, a, b = (next(views_in(self.stored(value).term)) for value in (result, left, right))
-        down, across = _tile(rows, columns, self._registers)
-        cells = list(product(range(down), range(across)))
-        lefts = [f"V a{i} = {_read(a, f'a[{i * a.strides[1]}]')};" for i in range(down)]
-        rights = [f"V b{j} = {_read(b, f'b[{j * b.strides[2]}]')};" for j in range(across)]
-        # The shorter side is held in registers, and the longer passes through one.
-        if down <= across:
-            step = lefts + [
-                rights[j] + "".join(f" c{i}_{j} += a{i} * b{j};" for i in range(down)) for j in range(across)
-            ]
-        else:
-            step = rights + [
-                lefts[i] + "".join(f" c{i}_{j} += a{i} * b{j};" for j in range(across)) for i in range(down)
-            ]
-        # The smaller operand is the one that is read again and again, in parts that stay in the second-level cache.
-        sides = [("y", rows, down), ("x", columns, across)]
-        (outer, outer_end, outer_step), (name, end, stride) = sides if rows >= columns else sides[::-1]
-        part = stride * math.ceil(end / math.ceil(end * inner / LARGEST_PART) / stride)
-        loops = [
-            f"for (long part = 0; part < {end}; part += {part})",
-            f"for (long {outer} = 0; {outer} < {outer_end}; {outer} += {outer_step})",
-            f"for (long {name} = part; {name} < {end} && {name} < part + {part}; {name} += {stride})",
-        ]
-        # A matrix times its own transpose: each tile above the diagonal also gives the one below.
-        symmetric = rows == columns and a == b._replace(strides=(b.strides[0], b.strides[2], b.strides[1]))
-        lines = [
-            f"for (long n = 0; n < {batch}; n++) {' '.join(loops)} {{",
-            # The last tile overlaps the one before it.
-            f"long i = y < {rows - down} ? y : {rows - down}, j = x < {columns - across} ? x : {columns - across};",
-            f"if (j + {across} <= i) continue;" * symmetric,
-            f"__auto_type a = p1 + n * {a.strides[0]} + i * {a.strides[1]};",
-            f"__auto_type b = p2 + n * {b.strides[0]} + j * {b.strides[2]};",
-            f"__auto_type c = p0 + (n * {rows} + i) * {columns} + j;",
-            "V " + ", ".join(f"c{i}_{j} = {{0}}" for i, j in cells) + ";",
-            f"for (long k = 0; k < {inner}; k++, a += {a.strides[2]}, b += {b.strides[1]}) {{",
-            *step,
-            "}",
-            *(_write(c, f"c[{i * columns + j}]", f"c{i}_{j}") for i, j in cells),
-            f"c = p0 + (n * {rows} + j) * {columns} + i;" * symmetric,
-            *(_write(c, f"c[{j * columns + i}]", f"c{i}_{j}") for i, j in cells if symmetric),
-            "}",
-        ]
-        self._run([c, a, b], "\n".join(lines))
+    def _by_index(self, table: Value, axis: int, index: Value, other: Value, statement: str) -> None:
+        """Runs `statement` on each `own` element of `other`, and the one of `table` that `index` has `chosen`."""
+        strides = tuple(stride * (each != axis) for each, stride in enumerate(table.view.strides))
+        views = [table.view._replace(strides=strides), other.view, self.stored(index).view]
+        axes = _axes(index.shape, views, range(len(index.shape)))
+        # A position that serves a whole row, as an embedding's does, is worked out once.
+        depth = max((depth for depth, each in enumerate(axes, 1) if each.strides[2]), default=0)
+        loops = ['_Pragma("GCC unroll 4") ' * (n >= depth) + _loop(n, each) for n, each in enumerate(axes)]
+        by_lane = not index.shared or table.shared != other.shared
+        lanes = ["[l]" * (by_lane and not view.buffer.shared) for view in views]
+        at = f"place({_element(2, axes)}{lanes[2]}, {table.shape[axis]}, refused) * {table.view.strides[axis]}"
+        body = statement.format(chosen=_element(0, axes, "at") + lanes[0], own=_element(1, axes) + lanes[1])
+        lines = [*loops[:depth], "EACH(l)" * by_lane, f"{{ long at = {at};", *loops[depth:], body, "}"]
+        self._run(views, "\n".join(lines))
+
+    def multiply(self, shape: Shape, index: str, *operands: Indexed, template: str = "{0}") -> Value:
+        """A result of `shape`, with the letters `index` for its axes, as `product_code` describes it."""
+        result = self.empty(shape, all(each.value.shared for each in operands))
+        stored = [Indexed(result, index), *(Indexed(self.stored(each.value), each.positions) for each in operands)]
+        self._run([each.value.view for each in stored], product_code(stored, template, self._registers))
         return result
 
     def lay_out(self, lanes: int) -> int:
@@ -238,14 +180,9 @@ class Program:
                     if begin - start >= length:
                         break
                     start = end
+                # An operand that is not needed again is already in the cache.
+                start = next((taken[old][0] for old in taken if last[old] == time and call.may_overwrite(old)), start)
                 taken[buffer], size = (start, start + length), max(size, start + length)
                 buffer.address = f"({'float' if buffer.shared else 'V'} *)(work + {start})"
             taken = {buffer: place for buffer, place in taken.items() if last[buffer] > time}
         return size
-
-
-def _along(table: Value, axis: int, shape: Shape) -> Value:
-    """The start of `table`'s rows along `axis`, for each position in `shape`."""
-    (view,) = views_in(table.term)
-    strides = tuple(stride * (index != axis and shape[index] != 1) for index, stride in enumerate(view.strides))
-    return Value(shape, view._replace(strides=strides))

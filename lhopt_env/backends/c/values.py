@@ -25,6 +25,12 @@ class View(NamedTuple):
     offset: int
     strides: Shape
 
+    def read(self, element: str) -> str:
+        return f"splat({element})" if self.buffer.shared else element
+
+    def write(self, element: str, name: str) -> str:
+        return f"{element} = {name}{'[0]' * self.buffer.shared};"
+
 
 class Formula(NamedTuple):
     """C with a `{}` field for each operand. A constant has none."""
@@ -41,10 +47,10 @@ def views_in(term: Formula | View) -> Iterator[View]:
             yield from views_in(operand)
 
 
-def _with_views(term: Formula | View, change: Callable[[View], View]) -> Formula | View:
+def with_views(term: Formula | View, change: Callable[[View], View]) -> Formula | View:
     if isinstance(term, View):
         return change(term)
-    return Formula(term.template, tuple(_with_views(operand, change) for operand in term.operands))
+    return Formula(term.template, tuple(with_views(operand, change) for operand in term.operands))
 
 
 def contiguous_strides(shape: Shape) -> Shape:
@@ -56,6 +62,12 @@ class Value(NamedTuple):
 
     shape: Shape
     term: Formula | View
+
+    @property
+    def view(self) -> View:
+        """Of a value that is in memory."""
+        assert isinstance(self.term, View)
+        return self.term
 
     @property
     def shared(self) -> bool:
@@ -78,13 +90,17 @@ class Value(NamedTuple):
             return View(view.buffer, int(result.storage_offset()), strides)
 
         shape = function(nothing.as_strided(self.shape, contiguous_strides(self.shape))).shape
-        return Value(tuple(shape), _with_views(self.term, change))
+        return Value(tuple(shape), with_views(self.term, change))
+
+
+def literal(number: float) -> str:
+    number = float(torch.tensor(number, dtype=torch.float32))
+    text = f"{number.hex()}f" if math.isfinite(number) else {"inf": "INF", "-inf": "-INF"}.get(str(number), "INF - INF")
+    return f"splat({text})"
 
 
 def constant(number: float, shape: Shape = ()) -> Value:
-    number = float(torch.tensor(number, dtype=torch.float32))
-    text = f"{number.hex()}f" if math.isfinite(number) else {"inf": "INF", "-inf": "-INF"}.get(str(number), "INF - INF")
-    return Value(shape, Formula(f"splat({text})"))
+    return Value(shape, Formula(literal(number)))
 
 
 def whole(buffer: Buffer, shape: Shape) -> Value:

@@ -78,6 +78,41 @@ def test_layers_match_at_each_width_of_vector(without):
     check(layers, *inputs_of_layers(), tools=Toolchain(f"cc {without}") if without else None, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize(("stride", "padding"), [((1, 1), (0, 0)), ((2, 1), (1, 3)), ((4, 3), (2, 0))])
+def test_a_convolution_and_its_gradients_match_where_the_kernel_skips_or_leaves_the_image(stride, padding):
+    def both_ways(images, kernel):
+        options = (stride, padding, (1, 1), False, (0, 0), 1)
+        output = torch.convolution(images, kernel, None, *options)
+        return [output, *torch.ops.aten.convolution_backward(output, images, kernel, [7], *options, [True] * 3)]
+
+    own = [torch.randn(MEMBERS, 11, 2, 4, 8), torch.randn(MEMBERS, 7, 2, 3, 2) / 4]
+    check(both_ways, own, rtol=1e-4, atol=1e-4)
+
+
+def test_rows_that_are_padded_and_results_that_overwrite_an_operand_keep_their_values():
+    def function(x):
+        square = torch.addmm(x, x, x.T, beta=0.5, alpha=-2)
+        return [(square + square.T).relu().view(-1), (x @ x).exp() @ x, x[:1] * x]
+
+    check(function, [torch.randn(MEMBERS, 32, 32) / 8], rtol=1e-4, atol=1e-4)
+
+
+def test_an_index_and_its_table_may_each_be_shared_or_not():
+    def function(table, ids, common_table, common_ids):
+        pairs = [(t, i) for t in (table, common_table) for i in (ids, common_ids)]
+        rows = [F.embedding(i[0], t) for t, i in pairs]
+        chosen = [(t - t.amax(0)).gather(0, i) for t, i in pairs]
+        return [*rows, *chosen, *(table.scatter_add(0, i, t) for t, i in pairs)]
+
+    own = [torch.randn(MEMBERS, 4, 5), torch.randint(4, (MEMBERS, 3, 2))]
+    check(function, own, [torch.randn(4, 5), torch.randint(4, (3, 2))])
+
+
+def test_a_nan_on_either_side_wins_a_comparison():
+    x = torch.tensor([1, torch.nan, -torch.inf]).expand(MEMBERS, 3).contiguous()
+    check(lambda x: [x.maximum(x[:, None]), x.minimum(x[:, None])], [x])
+
+
 def test_threads_share_the_members(monkeypatch):
     monkeypatch.setattr(kernels, "THREADS_FROM", 0)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
