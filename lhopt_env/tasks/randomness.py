@@ -36,10 +36,10 @@ def _quick(state: Any) -> Any:
 
 @lru_cache(maxsize=16)
 def _first_states(seed: int, purpose: Purpose, devices: tuple[torch.device, ...]) -> tuple[Any, Any, Any]:
-    """Cached, since each validation of a run starts from the same states."""
+    """Cached, since each validation of a run starts from the same states. NumPy's is a seed, which is far quicker."""
     own = int(stream(seed, purpose).integers(2**31))
     of_torch = [torch.Generator(device).manual_seed(own + index).get_state() for index, device in enumerate(devices)]
-    return of_torch, _quick(np.random.RandomState(own).get_state()), random.Random(own).getstate()
+    return of_torch, own, random.Random(own).getstate()
 
 
 class Randomness:
@@ -76,7 +76,8 @@ class Randomness:
             generator.set_state(self._torch[index])
             self._torch[index] = other
         numpy, python = _quick(np.random.get_state()), random.getstate()  # noqa: NPY002
-        np.random.set_state(self._numpy)  # noqa: NPY002
+        restore: Any = np.random.seed if isinstance(self._numpy, int) else np.random.set_state
+        restore(self._numpy)
         random.setstate(self._python)
         self._numpy, self._python = numpy, python
 

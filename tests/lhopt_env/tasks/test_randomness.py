@@ -1,0 +1,14 @@
+import numpy as np
+import torch
+
+from lhopt_env.tasks.randomness import Purpose, Randomness, stream
+
+
+def test_numpy_draws_its_seeds_stream_across_entries_and_leaves_the_outer_one_alone():
+    twin = np.random.RandomState(int(stream(5, Purpose.MODEL).integers(2**31)))
+    randomness, outer = Randomness(5, Purpose.MODEL, torch.device("cpu")), np.random.RandomState()
+    for _ in range(3):
+        outer.set_state(np.random.get_state())  # noqa: NPY002
+        with randomness:
+            assert np.random.normal() == twin.normal()  # noqa: NPY002
+        assert np.random.normal() == outer.normal()  # noqa: NPY002
