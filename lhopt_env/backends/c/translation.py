@@ -112,7 +112,7 @@ class Translation(fx.Interpreter):
             result = self._translate(node)
         if isinstance(result, Value) and not result.is_free:
             # Each user would compute it again. A long formula keeps all its operands in memory.
-            wasteful = len(node.users) > 1 or len(set(views_in(result.term))) > MOST_OPERANDS
+            wasteful = _times_read(node) > 1 or len(set(views_in(result.term))) > MOST_OPERANDS
             return self._program.stored(result) if wasteful else result
         return result
 
@@ -141,6 +141,12 @@ class Translation(fx.Interpreter):
         if name not in _OPERATORS or node.target is aten.view.dtype:
             raise Unsupported(f"it calls {node.target}")
         return getattr(self._operators, name)(*arguments, **keywords)
+
+
+def _times_read(node: fx.Node) -> float:
+    """A user that takes a part, such as one step of a sequence, counts for that part."""
+    parts = [user for user in node.users if user.target in (aten.select.int, aten.slice.Tensor)]
+    return len(node.users) - len(parts) + sum(part.meta["val"].numel() for part in parts) / node.meta["val"].numel()
 
 
 def _is_constant(value: Any) -> bool:
