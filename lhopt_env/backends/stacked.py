@@ -91,6 +91,7 @@ class Stacked(Backend):
         with (randomness := Randomness(seeds[0], Purpose.MODEL, device)):
             self.model = build_model(task, device)
         self.randomness = around_loss(task, lambda: randomness)
+        self._building = Randomness(seeds[0], Purpose.MODEL, device)
         self._inputs = Inputs(self.model) if "inputs" in settings.needs else None
         # It is never run, so its description changes only with what lies outside it.
         self._template = self._build(seeds[0])
@@ -110,7 +111,8 @@ class Stacked(Backend):
 
         keep_heap()
         others = () if shared else map(self._build_alike, seeds[1:])
-        rows = [*map(self._pass.tensors, chain([self._template], others))] * (self.members if shared else 1)
+        with self._building:
+            rows = [*map(self._pass.tensors, chain([self._template], others))] * (self.members if shared else 1)
         self._weights, self._buffers = (
             [*map(torch.stack, zip(*part, strict=True))] for part in zip(*rows, strict=True)
         )
@@ -136,7 +138,8 @@ class Stacked(Backend):
         return self._buffers[self._pass.buffer_names.index(name)]
 
     def _build(self, seed: int) -> nn.Module:
-        with Randomness(seed, Purpose.MODEL, self._device):
+        with self._building:
+            self._building.reseed(seed)
             model = build_model(self._task, self._device)
         for module in model.modules() if self._steers_dropout else ():
             if type(module) is nn.Dropout:

@@ -79,7 +79,7 @@ class IndexFeed:
         self._examples = examples
         self._tensors = [tensor.to(device) for tensor in examples.tensors]
         self._end = min(examples.size, len(examples) * examples.batch_size)
-        self._order = np.tile(np.arange(examples.size), (members, 1))
+        self._order = np.zeros((members, examples.size), dtype=np.int64)
         self._position = np.zeros(members, dtype=np.int64)
         self._streams: dict[int, np.random.Generator] = {}
         self.new_epoch = np.zeros(members, dtype=bool)
@@ -96,9 +96,9 @@ class IndexFeed:
         self._streams[target] = copy.deepcopy(self._streams[source])
 
     def _rewind(self, member: int) -> None:
-        self._position[member] = 0
+        self._position[member], self._order[member] = 0, np.arange(self._examples.size)
         if self._examples.shuffle:
-            self._order[member] = self._streams[member].permutation(self._examples.size)
+            self._streams[member].shuffle(self._order[member])
 
     def _take(self, rows: np.ndarray) -> list[Tensor]:
         index = upload(rows.reshape(-1), self._tensors[0].device)

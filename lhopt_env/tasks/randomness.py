@@ -59,27 +59,29 @@ class Randomness:
             held = (getattr(holder, "generator", None) for holder in holders)
             self._generators += [generator for generator in held if isinstance(generator, torch.Generator)]
         self._generators = list(dict.fromkeys(self._generators))
-        devices = tuple(generator.device for generator in self._generators)
-        first_torch, self._numpy, self._python = _first_states(seed, purpose, devices)
-        self._torch = list(first_torch)
-        self._depth = 0
+        self._purpose, self._devices = purpose, tuple(generator.device for generator in self._generators)
+        self._states, self._depth = _first_states(seed, purpose, self._devices), 0
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         # The generators are the global ones, and a state is replaced but never changed.
-        twin = copy.copy(self)
-        twin._torch = list(self._torch)
-        return twin
+        return copy.copy(self)
+
+    def _set(self, of_torch: list[torch.Tensor], numpy: Any, python: Any) -> None:
+        for generator, state in zip(self._generators, of_torch, strict=True):
+            generator.set_state(state)
+        restore: Any = np.random.seed if isinstance(numpy, int) else np.random.set_state
+        restore(numpy)
+        random.setstate(python)
 
     def _swap(self) -> None:
-        for index, generator in enumerate(self._generators):
-            other = generator.get_state()
-            generator.set_state(self._torch[index])
-            self._torch[index] = other
-        numpy, python = _quick(np.random.get_state()), random.getstate()  # noqa: NPY002
-        restore: Any = np.random.seed if isinstance(self._numpy, int) else np.random.set_state
-        restore(self._numpy)
-        random.setstate(self._python)
-        self._numpy, self._python = numpy, python
+        of_torch = [generator.get_state() for generator in self._generators]
+        others = of_torch, _quick(np.random.get_state()), random.getstate()  # noqa: NPY002
+        self._set(*self._states)
+        self._states = others
+
+    def reseed(self, seed: int) -> None:
+        """Only inside `with`. It is quicker than leaving and entering another, which reads the states twice."""
+        self._set(*_first_states(seed, self._purpose, self._devices))
 
     def __enter__(self) -> None:
         GLOBAL_GENERATORS.acquire()
