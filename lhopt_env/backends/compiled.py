@@ -28,7 +28,7 @@ class Compiled(Stacked):
         try:
             return Compiler(toolchain()) if self.members >= FEWEST_MEMBERS else PLAIN
         except Unsupported as reason:
-            message = f"Stacks run at about a third of their speed without a C compiler: {reason}."
+            message = f"Stacks are two to four times slower without a C compiler: {reason}."
             warnings.warn(f"{message} Install gcc or clang, name it in CC, or set compile=False.", stacklevel=1)
             return PLAIN
 

@@ -19,6 +19,7 @@ from lhopt_env.observers.sums import DotProducts, dot_products
 from lhopt_env.optim.flat_state import FlatState
 from lhopt_env.optim.layout import CACHED_WEIGHTS, MOST_WEIGHTS, state_shapes
 from lhopt_env.optim.params import Gradients, Param
+from lhopt_env.optim.rules import adam
 from lhopt_env.optim.rules.base import Coefficients, Context, Kernels, Rule, Stack
 
 Momentum = Callable[["Bucket"], Tensor]
@@ -290,14 +291,28 @@ class PopulationBucket(Bucket):
 
     def update(self, gradients: Gradients, table: np.ndarray) -> None:
         (param,), k, along_rows = self.params, self.context.k, self.context.kernels.along_rows
-        self.rule.direction(self.u, gradients[self.indices[0]], self.state, self.context)  # type: ignore[arg-type]
+        gradient, state = gradients[self.indices[0]], self.state
+        masked = _descend_and_decay_all if param.exact_decay else _descend_masked
+        descend = masked if self._spares_idle else _descend
+        if type(self.rule) is adam.Adam:
+            numbers = (k.lr, k.weight_decay, k.scale, k.mix, k.mix_two, k.eps, k.adam_gain)
+            along_rows(_after_adam(descend), param.weight, state["momentum"], state["variance"], gradient, *numbers)
+            return
+        self.rule.direction(self.u, gradient, state, self.context)  # type: ignore[arg-type]
         if not self.rule.elementwise:
-            along_rows(_keep, self.state["direction"], self.sketch(self.u), k.mix)
-        if self._spares_idle:
-            descend = _descend_and_decay_all if param.exact_decay else _descend_masked
-            along_rows(descend, param.weight, self.u, self.state["momentum"], k.lr, k.weight_decay)
-        else:
-            along_rows(_descend, param.weight, self.u, k.lr, k.weight_decay)
+            along_rows(_keep, state["direction"], self.sketch(self.u), k.mix)
+        along_rows(descend, param.weight, self.u, state["momentum"], k.lr, k.weight_decay)
+
+
+@cache
+def _after_adam(descend: Callable[..., None]) -> Callable[..., None]:
+    """The direction and the descent as one function, which a compiled stack runs in one pass over memory."""
+
+    def step(weight: Tensor, momentum: Tensor, variance: Tensor, gradient: Tensor, *numbers: Tensor) -> None:
+        adam.take_gradient(u := gradient * 1, momentum, variance, gradient, *numbers[2:])
+        descend(weight, u, momentum, *numbers[:2])
+
+    return step
 
 
 def _keep(kept: Tensor, u: Tensor, mix: Tensor) -> None:
@@ -309,7 +324,7 @@ def _mask(momentum: Tensor) -> Tensor:
     return momentum.sign().abs_()
 
 
-def _descend(weight: Tensor, u: Tensor, lr: Tensor, decay: Tensor) -> None:
+def _descend(weight: Tensor, u: Tensor, momentum: Tensor, lr: Tensor, decay: Tensor) -> None:
     weight.addcmul_(u.addcmul(weight, decay), lr, value=-1)
 
 
@@ -318,4 +333,4 @@ def _descend_masked(weight: Tensor, u: Tensor, momentum: Tensor, lr: Tensor, dec
 
 
 def _descend_and_decay_all(weight: Tensor, u: Tensor, momentum: Tensor, lr: Tensor, decay: Tensor) -> None:
-    _descend(weight, _mask(momentum).mul_(u), lr, decay)
+    _descend(weight, _mask(momentum).mul_(u), momentum, lr, decay)

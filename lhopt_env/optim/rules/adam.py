@@ -12,7 +12,7 @@ def _direction(u: Tensor, momentum: Tensor, variance: Tensor, eps: Any, gain: An
     torch.div(momentum, torch.sqrt(variance, out=u).add_(eps), out=u).mul_(gain)
 
 
-def _step(u: Tensor, momentum: Tensor, variance: Tensor, gradient: Tensor, *numbers: Any) -> None:
+def take_gradient(u: Tensor, momentum: Tensor, variance: Tensor, gradient: Tensor, *numbers: Any) -> None:
     scale, mix, mix_two, eps, gain = numbers
     momentum.lerp_(torch.mul(gradient, scale, out=u), mix)
     variance.lerp_(u.mul_(u), mix_two)
@@ -27,7 +27,7 @@ class Adam(Rule):
     def direction(self, u: Tensor, gradient: Tensor, state: dict[str, Tensor], context: Context) -> None:
         k = context.k
         numbers = (k.scale, k.mix, k.mix_two, k.eps, k.adam_gain)
-        context.kernels.along_rows(_step, u, state["momentum"], state["variance"], gradient, *numbers)
+        context.kernels.along_rows(take_gradient, u, state["momentum"], state["variance"], gradient, *numbers)
 
     def last_direction(self, state: dict[str, Tensor], context: Context) -> Tensor:
         u, k = torch.empty_like(state["momentum"]), context.k
