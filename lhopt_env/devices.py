@@ -46,14 +46,14 @@ def by_device(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
     return list(groups.values())
 
 
-@torch.no_grad()
 def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """One call for each dtype, since older releases of torch write all of a call's CUDA targets in the first one's."""
     by_dtype: dict[torch.dtype, list[tuple[Tensor, Tensor]]] = {}
     for pair in zip(targets, sources, strict=True):
         by_dtype.setdefault(pair[0].dtype, []).append(pair)
-    for pairs in by_dtype.values():
-        torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
+    with torch.set_grad_enabled(False):
+        for pairs in by_dtype.values():
+            torch._foreach_copy_(*zip(*pairs, strict=True))
 
 
 def read(values: Sequence[Tensor | np.ndarray]) -> list[np.ndarray]:

@@ -63,12 +63,14 @@ class Layout:
 
     def largest(self, rows: int) -> np.ndarray:
         """`[actions]`: the move that a continuous action of 1 stands for."""
-        return np.array([factors[-1] for factors in self.log_factors(rows)])
+        return np.array(
+            [factors[-1] for factors in self.factors] + rows * [factors[-1] for factors in self.tensor_factors]
+        )
 
     def worth_moving(self, observation: Any, gated: bool | str) -> Any:
         """`[..., actions]`: the share of each move that its gate lets through."""
-        xp, names = library_of(observation), self.action_names(self.rows(observation.shape[-1]))
-        mask = xp.ones((*observation.shape[:-1], len(names)), dtype=observation.dtype)
+        names, of_tensors = self.actions, self.rows(observation.shape[-1]) * len(self.tensor_actions)
+        mask = library_of(observation).ones((*observation.shape[:-1], len(names) + of_tensors), dtype=observation.dtype)
         for action, gate in GATES[gated].items():
             if action in names and gate in self.observers:
                 reading = observation[..., self.observers.index(gate)]
@@ -86,5 +88,5 @@ class Layout:
         rest = observation[..., own:].reshape(*batch, rows, self.row_width or 1)
         present, values = rest[..., :1], rest[..., 1:]
         mean = (present * values).sum(-2) / present.sum(-2).clip(1)
-        repeated = xp.broadcast_to(run[..., None, :], (*batch, rows, own))
+        repeated = run[..., None, :] + 0 * present
         return xp.concatenate([run, mean], -1), xp.concatenate([repeated, values], -1), present

@@ -94,14 +94,13 @@ class BufferKeeper(HookOwner):
         kept = self._kept.get(place)
         return kept is not None and buffer.layout == torch.strided and not same_values(buffer, kept)
 
-    @torch.no_grad()
     def copy(self) -> None:
         present, kept = self._present(), self._kept
         buffers, copies = list(present.values()), list(kept.values())
         if list(present) == list(kept) and list(map(_kind, buffers)) == list(map(_kind, copies)):
             copy_each(copies, buffers)
         else:
-            self._kept = {place: buffer.clone() for place, buffer in present.items() if _has_values(buffer)}
+            self._kept = {place: buffer.detach().clone() for place, buffer in present.items() if _has_values(buffer)}
 
     @torch.no_grad()
     def restore(self) -> None:

@@ -119,11 +119,17 @@ static const float SHARES[] = {
 /* root = (a + damping)^(-1/2), for a of n by n whose eigenvalues are at most `highest`. */
 static void inverse_root(float *root, const float *a, long n, float damping, float highest, float *work) {
     long unit = LANES > PANEL ? LANES : PANEL, padded = (n + unit - 1) / unit * unit;
-    float *sum = work + padded * padded;
+    float *sum = work + padded * padded, level = 0, slope = 0;
     memset(sum, 0, 4 * padded * padded);
     for (int term = 0; term < sizeof SHIFTS / sizeof *SHIFTS; term++) {
         float shift = damping * (1 + SHIFTS[term]), scale = 1 / (highest + shift);
         float share = SHARES[term] * __builtin_sqrtf(damping) * scale;
+        if (shift > 16 * highest) {
+            /* Over eigenvalues this far below its shift, a term is its tangent within 0.1%, and needs no inverse. */
+            float middle = shift + highest / 2, fall = share / scale / middle / middle;
+            level += fall * (shift + highest), slope += fall;
+            continue;
+        }
         memset(work, 0, 4 * padded * padded);
         for (long i = 0; i < n; i++) memcpy(work + i * padded, a + i * n, 4 * n);
         for (long i = 0; i < padded; i++) work[i * padded + i] += shift;
@@ -132,7 +138,11 @@ static void inverse_root(float *root, const float *a, long n, float damping, flo
         EACH_VECTOR(padded * padded, WRITE(sum, READ(sum) + share * READ(work)))
     }
     for (long i = 0; i < n; i++) {
-        for (long j = 0; j < n; j++) root[i * n + j] = (sum[i * padded + j] + sum[j * padded + i]) / 2;
+        for (long j = 0; j <= i; j++) {
+            float entry = (sum[i * padded + j] + sum[j * padded + i]) / 2 - slope * a[i * n + j];
+            root[i * n + j] = root[j * n + i] = entry;
+        }
+        root[i * n + i] += level;
     }
 }
 
