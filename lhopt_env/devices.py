@@ -53,7 +53,7 @@ def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         by_dtype.setdefault(pair[0].dtype, []).append(pair)
     with torch.set_grad_enabled(False):
         for pairs in by_dtype.values():
-            torch._foreach_copy_(*zip(*pairs, strict=True))
+            torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
 
 
 def read(values: Sequence[Tensor | np.ndarray]) -> list[np.ndarray]:
