@@ -22,7 +22,7 @@ class Activations(HookOwner):
         self.recording, self._reduce = False, reduce
         self._outputs: dict[str, Any] = {}
         for name, module in modules.items():
-            self.hook(module.register_forward_hook, self._keep, name)
+            self.hook_module(module, nn.Module.register_forward_hook, self._keep, name)
 
     def _keep(self, name: str, module: nn.Module, inputs: Any, output: Any) -> None:
         # Inside a compiled graph, reading an output would change what is fused, and so the run's bits.

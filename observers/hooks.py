@@ -3,8 +3,10 @@
 import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
+from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 
@@ -38,6 +40,10 @@ class HookOwner:
         """`register(hook, **options)`, for a hook that calls our own `method` with `first` before its arguments."""
         self._hooked.append((register, method.__name__, first, options))
         self._handles.append(register(_WeakCall(method, first), **options))
+
+    def hook_module(self, module: nn.Module, register: Callable[..., Any], *hook: Any, **options: Any) -> None:
+        """`hook` with a method of `nn.Module` itself. A scripted module refuses that of its own, yet calls the hook."""
+        self.hook(partial(register, module), *hook, **options)
 
     def pause(self) -> None:
         """Takes the hooks off until `resume`."""

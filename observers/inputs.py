@@ -76,7 +76,7 @@ class Inputs(HookOwner):
         # A framework's module may never be called itself, and then its first part stands in.
         first = next((part for part in model.children() if next(part.parameters(), None) is not None), None)
         for module in (model,) if first is None else (model, first):
-            self.hook(module.register_forward_pre_hook, self._see, with_kwargs=True)
+            self.hook_module(module, nn.Module.register_forward_pre_hook, self._see, with_kwargs=True)
 
     def _see(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         # One index into a table, such as a user's, is only a part of an example, and comes back all the time.

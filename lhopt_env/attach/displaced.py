@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lhopt_env.attach.weights import Entry, ModelWeights, put
 from lhopt_env.observers.hooks import HookOwner
@@ -40,7 +40,7 @@ class Displaced(HookOwner):
         self._weights, self._saved, self._then = weights, saved, then
         self._put_back()
         if weights.model is not None:
-            self.hook(weights.model.register_load_state_dict_post_hook, self._put_back)
+            self.hook_module(weights.model, nn.Module.register_load_state_dict_post_hook, self._put_back)
 
     def _put_back(self, *_: Any) -> None:
         with self._weights.at_rest():

@@ -1,4 +1,4 @@
-"""Reads `LHOpt`'s states of formats 1 to 5 as ones of today's."""
+"""Reads `LHOpt`'s states of formats 1 to 6 as ones of today's."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -160,8 +160,6 @@ def from_format_5(run: dict[str, Any]) -> dict[str, Any]:
     updater.pop("reached", None)
     pretrained["log_multiplier"] = pretrained.pop("log_boost")
     core |= {"updater": updater | {"history": [[0] * len(run["roles"])]}, "pretrained": pretrained}
-    series = [core.pop(name) for name in SERIES]
-    core["trends"] = {name: [[each[name][0] for each in series]] for name in series[0]}
     if repeats := core.get("repeats"):
         resized = {name: [np.resize(repeats[name], MARKED_EXAMPLES).tolist()] for name in ("marks", "visits")}
         core["repeats"] = repeats | resized
@@ -169,6 +167,13 @@ def from_format_5(run: dict[str, Any]) -> dict[str, Any]:
         settings = settings | {"warmup": settings["warmup"] * LONGEST_PACE / run["total_steps"]}
     new_clock = quick and settings["clock"] == "quadratic"
     return run | {"core": core, "settings": in_todays_terms(settings), "new_clock": new_clock}
+
+
+def from_format_6(run: dict[str, Any]) -> dict[str, Any]:
+    """That format held each series of the trends apart."""
+    core = dict(run["core"])
+    series = [core.pop(name) for name in SERIES]
+    return run | {"core": core | {"trends": {name: [[each[name][0] for each in series]] for name in series[0]}}}
 
 
 def completed(run: dict[str, Any], entries: Sequence[dict[str, Any]]) -> tuple[dict[str, Any], list[dict[str, Any]]]:

@@ -20,6 +20,7 @@ from lhopt_env.attach.migration import (
     from_format_3,
     from_format_4,
     from_format_5,
+    from_format_6,
     hand_over,
     rule_state_of_format_2,
 )
@@ -35,7 +36,7 @@ from lhopt_env.optim.settings import OptimSettings
 from lhopt_env.optim.torch_updater import TorchUpdater
 from lhopt_env.policy.settings import RULE_NAMES
 
-FORMAT = 6
+FORMAT = 7
 # A state must agree with the optimiser on these.
 _FIXED = ("rule", "actions", "tensor_actions")
 # These stay the optimiser's own: they belong to its agent, or to this process. A state brings all other settings along.
@@ -113,7 +114,8 @@ def unpack(state_dict: dict[str, Any]) -> dict[str, Any]:
     run = from_format_2(run) if saved["format"] <= 2 else run
     run = from_format_3(run) if saved["format"] <= 3 else run
     run = from_format_4(run) if saved["format"] <= 4 else run
-    return from_format_5(run) if saved["format"] <= 5 else run
+    run = from_format_5(run) if saved["format"] <= 5 else run
+    return from_format_6(run) if saved["format"] <= 6 else run
 
 
 def _settings_to_resume(run: dict[str, Any], own: OptimSettings) -> OptimSettings:

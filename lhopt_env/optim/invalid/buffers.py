@@ -59,7 +59,7 @@ class BufferKeeper(HookOwner):
         self._find()
         self.copy()
         for module in dict.fromkeys(module for module, _ in self._places):
-            self.hook(module.register_load_state_dict_post_hook, self._loaded)
+            self.hook_module(module, nn.Module.register_load_state_dict_post_hook, self._loaded)
 
     def _find(self) -> None:
         self._registers = [module._buffers for module in self._model.modules()] if self._model is not None else []

@@ -44,8 +44,8 @@ class Debugger(HookOwner):
         super().__init__()
         self._names = {module: plain_path(path) for path, module in model.named_modules()}
         for module in self._names:
-            self.hook(module.register_forward_pre_hook, self._enter, with_kwargs=True)
-            self.hook(module.register_forward_hook, self._leave, always_call=True)
+            self.hook_module(module, nn.Module.register_forward_pre_hook, self._enter, with_kwargs=True)
+            self.hook_module(module, nn.Module.register_forward_hook, self._leave, always_call=True)
         self._running: list[nn.Module] = []
         self._harmless: set[Cause] = set()
         self._found: list[Cause] = []
