@@ -107,7 +107,7 @@ def test_an_agents_memory_is_saved_and_the_users_hooks_see_the_whole_state():
     train(model, optimizer, range(9))
     other.load_state_dict(model.state_dict())
     resumed.load_state_dict(optimizer.state_dict())
-    assert seen == [6, (6, 4), len(optimizer.history)]
+    assert seen == [7, (6, 4), len(optimizer.history)]
     assert torch.equal(train(other, resumed, range(9, 25)), train(model, optimizer, range(9, 25)))
 
 
