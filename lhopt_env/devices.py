@@ -57,15 +57,17 @@ def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 
 
 def read(values: Sequence[Tensor | np.ndarray]) -> list[np.ndarray]:
-    """Each one's values, flat, on the host. A device's go in one transfer, so that it is waited for once."""
+    """Each one's values, flat, on the host. Tensors go in one transfer, so that a device is waited for once."""
     wide = [_wide(each) if isinstance(each, Tensor) else each for each in values]
-    arrays = [each.numpy() if isinstance(each, Tensor) and each.is_cpu else each for each in wide]
-    if sent := [each for each in arrays if isinstance(each, Tensor)]:
+    tensors = [each for each in wide if isinstance(each, Tensor)]
+    # Those that are on the host stay out of a device's transfer. Among themselves they go the same way, as one read.
+    sent, found = [tensor for tensor in tensors if not tensor.is_cpu] or (tensors if len(tensors) > 1 else []), {}
+    if sent:
         flat = (x if x.stride() == (1,) else x.clone(memory_format=torch.contiguous_format).view(-1) for x in sent)
         words = [each.view(torch.int32) for each in flat]
         whole, ends = joined(words).cpu().numpy(), list(accumulate(each.shape[0] for each in words))
-        parts = (whole[start:end] for start, end in zip([0, *ends], ends, strict=False))
-    return [next(parts).view(_NUMPY[each.dtype]) if isinstance(each, Tensor) else each.ravel() for each in arrays]
+        found = {id(x): whole[a:b].view(_NUMPY[x.dtype]) for x, a, b in zip(sent, [0, *ends], ends, strict=False)}
+    return [found[id(x)] if id(x) in found else (x.numpy() if isinstance(x, Tensor) else x).ravel() for x in wide]
 
 
 def joined(tensors: Sequence[Tensor]) -> Tensor:

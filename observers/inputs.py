@@ -20,18 +20,14 @@ _RANGE = 2**52
 
 
 @lru_cache(maxsize=64)
-def _multipliers(device: torch.device, count: int) -> Any:
-    multipliers = np.random.RandomState(0).randint(2**62, size=count, dtype=np.int64) | 1
-    return multipliers if device.type == "cpu" else torch.from_numpy(multipliers).to(device)
+def _multipliers(device: torch.device, count: int) -> Tensor:
+    return torch.from_numpy(np.random.RandomState(0).randint(2**62, size=count, dtype=np.int64) | 1).to(device)
 
 
-def fingerprints(arguments: Any, leading: int = 1) -> Tensor | np.ndarray:
-    """A hash of each example in the tensors, over their `leading` axes. Integer sums make it the same on any device.
-
-    On a CPU it is an array, since NumPy takes half the time.
-    """
+def fingerprints(arguments: Any, leading: int = 1) -> Tensor:
+    """A hash of each example in the tensors, over their `leading` axes. Integer sums make it the same on any device."""
     if not (inputs := _tensors(arguments)):
-        return np.zeros(0, dtype=np.int64)
+        return torch.zeros(0, dtype=torch.int64)
     shape, device, total = inputs[0].shape[:leading], inputs[0].device, None
     for tensor in inputs:
         if tensor.shape[:leading] == shape and tensor.device == device:
@@ -40,11 +36,10 @@ def fingerprints(arguments: Any, leading: int = 1) -> Tensor | np.ndarray:
             if shape[-1] > MOST_EXAMPLES or rows.shape[-1] > MOST_VALUES:
                 rows = rows[..., :MOST_EXAMPLES, :: -(-rows.shape[-1] // MOST_VALUES)]
             bits = rows.float().view(torch.int32) if rows.is_floating_point() else rows.long()
-            multipliers = _multipliers(device, rows.shape[-1])
-            hashes = bits.numpy() @ multipliers if bits.is_cpu else (bits * multipliers).sum(-1)
-            total = hashes if total is None else hashes + total * 1_000_003
+            hashes = (bits * _multipliers(device, rows.shape[-1])).sum(-1)
+            total = hashes if total is None else hashes.add_(total, alpha=1_000_003)
     assert total is not None
-    return (total ^ total >> 32) & (_RANGE - 1)
+    return total.bitwise_xor_(total >> 32).bitwise_and_(_RANGE - 1)
 
 
 def _tensors(arguments: Any) -> list[Tensor]:
@@ -86,7 +81,7 @@ class Inputs(HookOwner):
             if self._interrupts:
                 raise _Seen
 
-    def take(self) -> Tensor | np.ndarray:
+    def take(self) -> Tensor:
         """`[examples]`: the fingerprints of what the model was first given since the last call."""
         arguments, self._arguments = self._arguments, None
         return fingerprints(arguments)

@@ -9,7 +9,6 @@ import torch
 
 from lhopt_env.attach.weights import ModelWeights
 from lhopt_env.backends.base import Backend
-from lhopt_env.devices import read
 from lhopt_env.observers.inputs import Inputs
 from lhopt_env.optim.average import Average
 from lhopt_env.optim.core import InnerOptimizer
@@ -71,7 +70,7 @@ class Single(Backend):
 
     def examples(self, rows: np.ndarray) -> Sequence[np.ndarray]:
         assert self._inputs is not None
-        return read([self._inputs.take()])
+        return [self._inputs.take().cpu().numpy()]
 
     def commit(self, valid: np.ndarray, optimizer: InnerOptimizer) -> None:
         (gradients, losses), self._uncommitted = self._uncommitted, None

@@ -24,7 +24,7 @@ from lhopt_env.backends.memory import keep_heap
 from lhopt_env.backends.tracing import Pass, tensors_of, trace
 from lhopt_env.backends.validation import StackValidation
 from lhopt_env.backends.vmap import vectorise
-from lhopt_env.devices import read, upload
+from lhopt_env.devices import upload
 from lhopt_env.observers.inputs import Inputs, fingerprints
 from lhopt_env.optim.average import STATISTICS, Average, restoring
 from lhopt_env.optim.core import InnerOptimizer
@@ -327,10 +327,10 @@ class Stacked(Backend):
     def examples(self, rows: np.ndarray) -> Sequence[np.ndarray]:
         members = np.flatnonzero(rows).tolist()
         if self.shared:
-            return read([fingerprints(self._inputs_of(0))]) * len(members)
+            return [fingerprints(self._inputs_of(0)).cpu().numpy()] * len(members)
         if (inputs := self._all_inputs()) is not None:
-            return read([fingerprints(inputs, leading=2)])[0].reshape(len(rows), -1)[rows]
-        return read([fingerprints(self._inputs_of(member)) for member in members])
+            return fingerprints(inputs, leading=2).cpu().numpy()[rows]
+        return [fingerprints(self._inputs_of(member)).cpu().numpy() for member in members]
 
     def commit(self, valid: np.ndarray, optimizer: InnerOptimizer) -> None:
         rows = None if valid.all() or not self._buffers else upload(valid, self._device)

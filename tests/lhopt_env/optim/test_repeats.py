@@ -77,7 +77,7 @@ def test_a_module_that_is_never_called_is_watched_through_its_first_part():
 def test_a_fingerprint_depends_on_every_argument_and_not_on_the_row():
     ids = torch.arange(6) % 2
     first = fingerprints(((DATA[:6],), {"ids": ids, "other": torch.ones(3), "text": "a"}))
-    assert first[::-1].tolist() == fingerprints((DATA[:6].flip(0), ids.flip(0))).tolist()
+    assert first.flip(0).tolist() == fingerprints((DATA[:6].flip(0), ids.flip(0))).tolist()
     assert len({*first.tolist(), *fingerprints((DATA[:6], 1 - ids)).tolist()}) == 12
     assert len(fingerprints((DATA.to_sparse(), torch.tensor(1.0), DATA[:0]))) == 0
 
