@@ -145,13 +145,15 @@ class Updater:
 
     def _count_alike(self, first: int, scale: np.ndarray | float, schedule: float, clipper: Clipper) -> None:
         """`_count` and `_complete_table` where every parameter has the history of the `first`, so that floats do."""
-        state, k, planned = self.state, self._k, Coefficients(*self._planned[:, 0, first].tolist())
+        if not self._is_complete:
+            # The window's first update enters what holds until its end.
+            self.table[:], self._planned_first = self._planned, Coefficients(*self._planned[:, 0, first].tolist())
+        state, k, planned = self.state, self._k, self._planned_first
         count, one, two = state.count.item(first), state.correction.item(first), state.correction_two.item(first)
         count, one, two = count + 1, one + planned.mix * (1 - one), two + planned.mix_two * (1 - two)
         for array, value in ((state.count, count), (state.correction, one), (state.correction_two, two)):
             np.multiply(self._present, value, out=array)
         gain, unit, sgd_gain = self._gains(FLOATS, one, two, *clipper.rules_units(FLOATS))
-        self.table[:] = self._planned
         k.count[:], k.adam_gain[:], k.sgd_gain[:], k.scale[:] = state.count, gain, sgd_gain, scale
         k.eps.fill(max(planned.eps * unit, SMALLEST_EPS))
         np.multiply(self._planned[1], schedule, out=k.lr)
