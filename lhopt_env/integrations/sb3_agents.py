@@ -138,8 +138,9 @@ class SB3Agent(Agent):
 
     def save(self, path: str | Path) -> None:
         raise ValueError(
-            f"A policy file cannot hold this {type(self._policy).__name__}. It holds SB3's MlpPolicy and MlpLstmPolicy "
-            "with Tanh, ReLU or SiLU, and TensorPolicy for per-tensor settings. Save it with SB3's model.save()."
+            f"A policy file cannot hold this {type(self._policy).__name__}. With a row for each tensor, as in "
+            "LHOpt-v2, it holds only TensorPolicy. Without rows it holds SB3's MlpPolicy and MlpLstmPolicy with Tanh, "
+            "ReLU or SiLU. Save this one with SB3's model.save()."
         )
 
     def as_file(self) -> Policy | None:
