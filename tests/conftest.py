@@ -7,9 +7,10 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lhopt_env import Policy, Task
-from lhopt_env.policy.actions import parse_action
-from lhopt_env.policy.card import CARD
-from lhopt_env.policy.settings import PolicySettings, observation_layout
+from lhopt_env.agents.network import neutral_policy
+from lhopt_env.agents.recipe import Recipe
+from lhopt_env.observers.trackers import RUN_TRACKERS
+from lhopt_env.policy.settings import PolicySettings
 
 torch.set_num_threads(1)
 
@@ -46,17 +47,15 @@ def make_task():
 
 @pytest.fixture
 def make_policy():
-    """A policy with random weights, whose moves depend on every observation."""
+    """A policy with the default settings and random weights. It also reads the loss and the skipped steps."""
 
     def make(**settings):
-        rng = np.random.default_rng(0)
-        settings = PolicySettings(**CARD | settings)
-        entries = len(observation_layout(settings).names(0))
-        moves = sum(len(parse_action(name).log_factors) for name in settings.actions)
-        weights = {"centre": np.zeros(entries), "spread": np.full(entries, 2.0)}
-        weights |= {"0.weight": rng.normal(size=(8, entries)) / 6, "0.bias": np.zeros(8)}
-        weights |= {"1.weight": rng.normal(size=(moves, 8)) / 3, "1.bias": np.zeros(moves)}
-        return Policy(settings, weights)
+        settings = {"observers": (*RUN_TRACKERS, "loss-trend", "skipped-share")} | settings
+        rng, neutral = np.random.default_rng(0), neutral_policy(Recipe(**settings))
+        weights = neutral.weights | {
+            name: rng.normal(size=array.shape) / 60 for name, array in neutral.weights.items() if not array.any()
+        }
+        return Policy(PolicySettings(**settings), weights, activation="tanh", output="squashed")
 
     return make
 

@@ -46,7 +46,7 @@ def test_each_tensor_gets_the_mean_move_of_all_tensors_of_all_models():
 
 def test_a_run_replayed_from_its_own_moves_ends_where_it_did(make_policy):
     # An average over the tensors would not be the run's own moves.
-    policy = make_policy(decisions=6)
+    policy = make_policy(decisions=6, tensor_actions=[])
     seeing = train(policy)
     moves = average_moves([seeing], seeing, policy)
     assert np.abs(moves).max() > 0.01

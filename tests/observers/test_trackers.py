@@ -80,8 +80,7 @@ def test_the_noise_scale_of_a_noisy_quadratic_is_recovered(play, noise, accumula
     # At weights of one the gradient is 1 - example, so tr(Cov) / |mean|^2 is noise^2.
     examples = [[row] for row in noise * torch.randn(400, 1, 200, generator=torch.Generator().manual_seed(0))]
     task = Task(lambda: Quadratic(torch.ones(200)), own_loss, examples, steps=400)
-    settings = {"observers": ["log-noise-scale"], "scopes": ["all"]}
-    env = gym.make("LHOpt-v0", task=task, lr=1e-8, accumulation=accumulation, **settings)
+    env = gym.make("LHOpt-v2", task=task, lr=1e-8, accumulation=accumulation, observers=["log-noise-scale"])
     assert np.exp(play(env)[0][-1, 0]) == pytest.approx(noise**2, rel=0.15)
 
 
@@ -112,9 +111,9 @@ def test_summaries_can_average_over_the_window_and_drop_fields(make_task):
 
 def test_shares_of_clipped_and_skipped_steps(make_task, play):
     settings = {"observers": ["clipped-share", "skipped-share"], "clipping": "norm", "grad_norm_clip": 1e-4}
-    observations, _, infos = play(gym.make("LHOpt-v0", task=make_task(fault_rate=0.3), decisions=2, **settings))
+    observations, _, infos = play(gym.make("LHOpt-v2", task=make_task(fault_rate=0.3), decisions=2, **settings))
     steps, skipped = (np.diff([0] + [info[key] for info in infos]) for key in ("steps", "skipped_steps"))
-    np.testing.assert_allclose(observations, np.stack([np.ones(3), skipped / steps], axis=1), rtol=1e-6)
+    np.testing.assert_allclose(observations[:, :2], np.stack([np.ones(3), skipped / steps], axis=1), rtol=1e-6)
 
 
 def test_users_own_trackers(make_task):
@@ -122,9 +121,9 @@ def test_users_own_trackers(make_task):
         return snapshot.run["progress"] - 0.5
 
     sizes = Tracker("size", lambda snapshot: snapshot.sums.size, axes=("scopes",))
-    env = gym.make("LHOpt-v0", task=make_task(), observers=[half_way, sizes], scopes=["head"])
+    env = gym.make("LHOpt-v2", task=make_task(), observers=[half_way, sizes], scopes=["head"])
     observation, info = env.reset(seed=0)
-    assert env.unwrapped.observation_names == ["half_way", "size/head"]
+    assert env.unwrapped.observation_names[:2] == ["half_way", "size/head"]
     assert observation[0] == pytest.approx(info["steps"] / 60 - 0.5)
     with pytest.raises(ValueError, match=r"Tracker '<lambda>' returned shape \(3,\), not \(1,\)"):
-        gym.make("LHOpt-v0", task=make_task(), observers=[lambda snapshot: np.zeros(3)]).reset()
+        gym.make("LHOpt-v2", task=make_task(), observers=[lambda snapshot: np.zeros(3)]).reset()

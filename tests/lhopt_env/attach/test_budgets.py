@@ -226,11 +226,13 @@ def test_only_runs_that_use_the_average_keep_one():
         assert torch.equal(everything(model), cooled)
 
 
-def test_the_open_ended_environment_and_population_follow_the_open_ended_loop(make_task, make_policy):
+# A stack takes Shampoo's roots by another algorithm than a single run.
+@pytest.mark.parametrize(("rule", "tolerance"), [("shampoo", 1e-3), ("adamw", 1e-4)])
+def test_the_open_ended_environment_and_population_follow_the_open_ended_loop(make_task, make_policy, rule, tolerance):
     def network():
         return nn.Sequential(nn.Linear(6, 12, bias=False), nn.BatchNorm1d(12), nn.Tanh(), nn.Linear(12, 2))
 
-    task, policy = make_task(model=network, steps=30, fault_rate=0.1), make_policy(actions=["lr"])
+    task, policy = make_task(model=network, steps=30, fault_rate=0.1), make_policy(rule=rule, actions=["lr"])
     job = Job(task, 5)
     optimizer = LHOpt(job.model, policy=policy)
     for _ in range(task.steps):
@@ -240,7 +242,7 @@ def test_the_open_ended_environment_and_population_follow_the_open_ended_loop(ma
         optimizer.zero_grad()
     settings = {"task": task, "open_ended": True}
     env = policy.make_env(**settings)
-    envs = gym.make_vec("LHOpt-v0", 2, action_type="continuous", compile=False, **settings | dict(policy.settings))
+    envs = gym.make_vec("LHOpt-v2", 2, compile=False, **settings | dict(policy.settings))
     observation, stacked, done = env.reset(seed=5)[0], envs.reset(seed=4)[0], False
     for entry in (entry for entry in optimizer.history if entry["step"] < task.steps):
         np.testing.assert_allclose(observation, list(entry["observation"].values()), atol=2e-3)
@@ -251,4 +253,4 @@ def test_the_open_ended_environment_and_population_follow_the_open_ended_loop(ma
     with optimizer.averaged():
         assert info["validation_loss"] == pytest.approx(job.validate(), rel=1e-4)
         assert last != pytest.approx(job.validate(), rel=1e-3)
-        assert infos["final_info"]["validation_loss"][1] == pytest.approx(job.validate(), rel=1e-4)
+        assert infos["validation_loss"][1] == pytest.approx(job.validate(), rel=tolerance)

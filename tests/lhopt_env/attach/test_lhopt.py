@@ -36,7 +36,7 @@ def test_the_loop_the_environment_and_the_population_follow_one_trajectory(make_
     while not optimizer.finished:
         train(job, optimizer, 1)
     env = policy.make_env(task=task, update_cost=update_cost)
-    envs = gym.make_vec("LHOpt-v0", 2, task=task, update_cost=update_cost, action_type="continuous", **policy.settings)
+    envs = gym.make_vec("LHOpt-v2", 2, task=task, update_cost=update_cost, **policy.settings)
     observation, stacked = env.reset(seed=5)[0], envs.reset(seed=4)[0]
     for entry in optimizer.history:
         np.testing.assert_allclose(observation, list(entry["observation"].values()), atol=2e-3)
@@ -46,7 +46,7 @@ def test_the_loop_the_environment_and_the_population_follow_one_trajectory(make_
     assert done
     assert len({entry["hyperparameters"]["lr"] for entry in optimizer.history}) == 10
     assert info["validation_loss"] == pytest.approx(job.validate(), rel=1e-4)
-    assert infos["final_info"]["validation_loss"][1] == pytest.approx(job.validate(), rel=1e-4)
+    assert infos["validation_loss"][1] == pytest.approx(job.validate(), rel=1e-4)
     assert info["skipped_steps"] == optimizer.skipped_steps > 0
 
 
@@ -155,7 +155,8 @@ def test_groups_start_at_their_own_rates_keep_their_decay_and_can_be_added(make_
         {"params": [fast], "lr": 1e-2},
         {"params": [decayed], "weight_decay": 0.5},
     ]
-    optimizer = LHOpt(groups, 66, policy=make_policy(actions=["weight-decay"]), shape="constant", lr=0.1)
+    policy = make_policy(actions=["weight-decay"], tensor_actions=[])
+    optimizer = LHOpt(groups, 66, policy=policy, shape="constant", lr=0.1)
     for step in range(10):
         if step == 6:
             optimizer.add_param_group({"params": [late], "lr": 0.05})

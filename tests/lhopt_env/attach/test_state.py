@@ -37,7 +37,7 @@ def train(model, optimizer, steps):
 
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 def test_a_run_killed_at_a_random_step_ends_with_the_same_weights(make_policy, tmp_path):
-    policy = make_policy(rule="shampoo", decisions=6)
+    policy = make_policy(decisions=6)
     expected = train(*begin(policy), range(STEPS))
 
     def doomed(path, last):
@@ -66,7 +66,7 @@ def test_a_run_killed_at_a_random_step_ends_with_the_same_weights(make_policy, t
 @pytest.mark.parametrize("stop", [1, 6])
 def test_distributed_checkpoints_in_one_process_with_state_in_bfloat16(make_policy, monkeypatch, tmp_path, stop):
     monkeypatch.setattr("lhopt_env.optim.rules.COMPACT_FROM", 0)
-    policy = make_policy(rule="shampoo", decisions=6)
+    policy = make_policy(decisions=6)
     model, optimizer = begin(policy)
     train(model, optimizer, range(stop))
     dcp.save(dict(zip("mo", get_state_dict(model, optimizer), strict=True)), checkpoint_id=tmp_path)

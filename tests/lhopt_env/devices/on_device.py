@@ -196,7 +196,7 @@ def test_an_episode_goes_as_on_the_cpu(members):
 
     def play(device):
         settings = {"task": task, "device": str(device), "decisions": 2, "lr": 0.01}
-        env = gym.make_vec("LHOpt-v2", members, **settings) if members else gym.make("LHOpt-v0", **settings)
+        env = gym.make_vec("LHOpt-v2", members, **settings) if members else gym.make("LHOpt-v2", **settings)
         first, _ = env.reset(seed=0)
         env.action_space.seed(0)
         second, reward, *_ = env.step(env.action_space.sample())

@@ -82,7 +82,7 @@ def problem():
 @pytest.fixture
 def policy(make_policy):
     """It reads the loss, so a run is only the same if the loss arrives."""
-    return make_policy(rule="shampoo", decisions=5)
+    return make_policy(decisions=5)
 
 
 @pytest.fixture

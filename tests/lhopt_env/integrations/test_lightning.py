@@ -79,7 +79,7 @@ def test_the_helper_fills_in_the_budget_passes_the_loss_and_logs(problem, policy
     events = EventAccumulator(logger.log_dir).Reload()
     rates = [decision["hyperparameters"]["lr"] for decision in optimizer.history]
     assert [point.value for point in events.Scalars("lhopt/lr")] == pytest.approx(rates)
-    assert len(events.Scalars("lhopt-statistics/log-noise-scale/hidden")) == 5
+    assert len(events.Scalars("lhopt-statistics/tensors/log-straightness")) == 5
 
 
 def test_float16_equals_the_plain_loop_and_clipping_there_is_refused(problem, policy, fit):

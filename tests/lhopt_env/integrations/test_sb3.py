@@ -11,10 +11,11 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecMonitor
 import lhopt_env
 from lhopt_env.environment import LHOptEnv
 from lhopt_env.integrations.sb3 import CohortRanks, PopulationVecEnv, as_policy
+from lhopt_env.policy.own import name_of
 from lhopt_env.tasks.models import Quadratic, own_loss
 
 
-@pytest.mark.filterwarnings("error", "ignore:.*LHOpt-v0 is out of date")
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("action_type", ["discrete", "continuous"])
 def test_sb3s_checker(make_task, action_type):
     check_env(LHOptEnv(task=make_task(), action_type=action_type, render_mode="rgb_array"), skip_render_check=False)
@@ -23,7 +24,7 @@ def test_sb3s_checker(make_task, action_type):
 def test_ppo_trains_through_subprocesses():
     own = lhopt_env.Tracker("own", lambda snapshot: snapshot.run["progress"] ** 2)
     envs = make_vec_env(
-        "lhopt_env:LHOpt-v0",
+        "lhopt_env:LHOpt-v2",
         2,
         seed=0,
         vec_env_cls=SubprocVecEnv,
@@ -31,7 +32,7 @@ def test_ppo_trains_through_subprocesses():
         monitor_kwargs={"info_keywords": ("validation_loss", "diverged")},
     )
     model = PPO("MlpPolicy", envs, n_steps=4, batch_size=8, gamma=1.0).learn(8)
-    assert as_policy(model).observation_names == ["progress", "own"]
+    assert [*map(name_of, as_policy(model).settings["observers"])] == ["progress", "own"]
     envs.close()
     with pytest.raises(ValueError, match="has been closed"):
         as_policy(model)
@@ -39,7 +40,7 @@ def test_ppo_trains_through_subprocesses():
 
 
 def test_members_can_share_their_run_and_are_reset_in_the_same_step(make_task):
-    envs = PopulationVecEnv(3, task=make_task(), decisions=2, render_mode="rgb_array", shared=True)
+    envs = PopulationVecEnv(3, id="LHOpt-v2", task=make_task(), decisions=2, render_mode="rgb_array", shared=True)
     envs.seed(0)
     first = envs.reset()
     actions = np.array([envs.neutral_action, envs.neutral_action, envs.neutral_action + 1])
@@ -55,7 +56,7 @@ def test_members_can_share_their_run_and_are_reset_in_the_same_step(make_task):
 
 
 def test_members_are_independent_unless_they_are_ranked(make_task):
-    envs, firsts = PopulationVecEnv(3, task=make_task(steps=6), decisions=1, compile=False), {}
+    envs, firsts = PopulationVecEnv(3, id="LHOpt-v2", task=make_task(steps=6), decisions=1, compile=False), {}
     for each in (CohortRanks(envs), envs):
         each.reset()
         each.step(np.tile(envs.neutral_action, (3, 1)))
@@ -109,5 +110,5 @@ def test_ppo_learns_to_raise_a_rate_that_is_far_too_low(wrapper):
 
 def test_evaluate_policy_takes_our_policy(make_task, make_policy):
     policy = make_policy(decisions=3)
-    envs = VecMonitor(PopulationVecEnv(2, task=make_task(), action_type="continuous", **policy.settings))
+    envs = VecMonitor(PopulationVecEnv(2, id="LHOpt-v2", task=make_task(), **policy.settings))
     assert evaluate_policy(policy, envs, 2, return_episode_rewards=True)[1] == [3, 3]

@@ -31,15 +31,18 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_an_agent_makes_its_models_moves_in_a_users_loop(make_task, tmp_path, name):
+@pytest.mark.parametrize("id", ["LHOpt-v2", "LHOpt-v0"])
+def test_an_agent_makes_its_models_moves_in_a_users_loop(make_task, tmp_path, id, name):
     algorithm, network, action_type, keywords, saveable = MODELS[name]
-    population = PopulationVecEnv(2, task=make_task(steps=10), action_type=action_type, compile=False, **SETTINGS)
+    settings = {"task": make_task(steps=10), "action_type": action_type, "compile": False, **SETTINGS}
+    population = PopulationVecEnv(2, id=id, **settings)
     envs = VecNormalize(population, clip_obs=2.0)
     options = {"buffer_size": 16, "learning_starts": 4, "batch_size": 4} if algorithm is SAC else ON_POLICY
     model = algorithm(network, envs, policy_kwargs={"net_arch": [6]} | keywords, seed=0, **options).learn(8)
     for weight in model.policy.parameters():
         nn.init.normal_(weight, std=0.5)
     agent = as_policy(model)
+    saveable &= not population.settings.per_tensor
     assert isinstance(agent, Policy) == saveable
     if saveable:
         agent.save(tmp_path / "p.safetensors")
@@ -48,7 +51,7 @@ def test_an_agent_makes_its_models_moves_in_a_users_loop(make_task, tmp_path, na
         with pytest.raises(ValueError, match="cannot hold"):
             agent.save(tmp_path / "p.safetensors")
 
-    optimizer = LHOpt(layer := nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 1)), 20, policy=agent)
+    optimizer = LHOpt(layer := nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3), nn.Linear(3, 1)), 20, policy=agent)
     for x in torch.randn(20, 4, 3):
         layer(x).square().mean().backward()
         optimizer.step()
@@ -65,7 +68,8 @@ def test_an_agent_makes_its_models_moves_in_a_users_loop(make_task, tmp_path, na
 
 
 def test_a_recurrent_agent_earns_what_its_model_does_in_evaluate_policy(make_task):
-    envs = VecMonitor(PopulationVecEnv(2, task=make_task(steps=10), action_type="continuous", shared=False, **SETTINGS))
+    no_rows = {"tensor_actions": [], "tensor_observers": []}
+    envs = VecMonitor(PopulationVecEnv(2, id="LHOpt-v2", task=make_task(steps=10), decisions=4, **no_rows))
     model = RecurrentPPO("MlpLstmPolicy", envs, policy_kwargs=LSTM, seed=0, **ON_POLICY)
     for weight in model.policy.parameters():
         nn.init.normal_(weight, std=0.3)
@@ -79,15 +83,15 @@ def test_a_recurrent_agent_earns_what_its_model_does_in_evaluate_policy(make_tas
 
 def test_what_would_make_another_agent_than_the_trained_one_is_refused(make_task, tmp_path):
     keywords = {"task": make_task(steps=10), **SETTINGS}
-    env, envs = gym.make("LHOpt-v0", **keywords), make_vec_env("LHOpt-v0", 2, env_kwargs=keywords)
+    env, envs = gym.make("LHOpt-v2", **keywords), make_vec_env("LHOpt-v2", 2, env_kwargs=keywords)
     PPO("MlpPolicy", VecNormalize(envs), **ON_POLICY).learn(8).save(tmp_path / "model")
     loaded = PPO.load(tmp_path / "model")
     with pytest.warns(UserWarning, match="VecNormalize"):
-        assert as_policy(loaded, env=env).rule == "sgd"
+        assert as_policy(loaded, env=env).settings["rule"] == "sgd"
     for model, other, words in [
         (loaded, None, "has no environment"),
         (loaded, gym.make("CartPole-v1"), "not one of lhopt_env's"),
-        (loaded, gym.make("LHOpt-v0", task=make_task()), "settings of training"),
+        (loaded, gym.make("LHOpt-v2", task=make_task()), "settings of training"),
         (loaded, gym.wrappers.NormalizeObservation(env), "ObservationWrapper"),
         (PPO("MlpPolicy", VecFrameStack(envs, 2)), None, "changes the spaces"),
     ]:
@@ -97,7 +101,12 @@ def test_what_would_make_another_agent_than_the_trained_one_is_refused(make_task
 
 @pytest.mark.parametrize(("network", "action_type"), [(TensorPolicy, "continuous"), ("MlpPolicy", "discrete")])
 def test_agents_for_each_tensor_ignore_empty_rows(make_task, network, action_type):
-    rows = {"tensor_observers": ["log-update-size"], "tensor_actions": ["lr", "momentum"], "tensors": 8}
+    rows = {
+        "id": "LHOpt-v2",
+        "tensor_observers": ["log-update-size"],
+        "tensor_actions": ["lr", "momentum"],
+        "tensors": 8,
+    }
     envs = PopulationVecEnv(2, task=make_task(steps=10), action_type=action_type, compile=False, **SETTINGS | rows)
     keywords = {"layout": layout_of(envs)} if network is TensorPolicy else {}
     model = PPO(network, envs, policy_kwargs=keywords, seed=0, **ON_POLICY).learn(8)

@@ -60,8 +60,9 @@ def test_the_helper_fills_in_the_budget_passes_the_loss_and_logs(problem, policy
     logs = trainer.state.log_history
     rates = [decision["hyperparameters"]["lr"] for decision in optimizer.history]
     assert [entry["lhopt/lr"] for entry in logs if "lhopt/lr" in entry] == rates
-    # The last of 21 steps is at 1 / (0.8 * 21) of the base schedule.
-    assert [entry["learning_rate"] for entry in logs if "loss" in entry][-1] == pytest.approx(rates[-1] / 16.8)
+    # The last of 21 steps is at 1 / (0.8 * 21) of the base schedule. The rate shown is the largest hidden matrix's.
+    hidden = optimizer.history[-1]["rates"]["body.2.weight"]
+    assert [entry["learning_rate"] for entry in logs if "loss" in entry][-1] == pytest.approx(hidden / 16.8)
     assert "lhopt" not in capsys.readouterr().out
 
 

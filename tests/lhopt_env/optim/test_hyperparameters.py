@@ -79,7 +79,7 @@ def test_accumulation_stays_between_1_and_64_and_answers_at_once_from_its_bounds
 
 @pytest.mark.parametrize(("accumulation", "steps", "updates"), [(1, 20, 20), (4, 49, 13), (7, 64, 10)])
 def test_updates_use_up_the_budget(make_task, play, accumulation, steps, updates):
-    env = gym.make("LHOpt-v0", task=make_task(steps=100), update_cost=4, accumulation=accumulation, decisions=5)
+    env = gym.make("LHOpt-v2", task=make_task(steps=100), update_cost=4, accumulation=accumulation, decisions=5)
     infos = play(env)[2]
     assert (len(infos), infos[-1]["steps"], infos[-1]["updates"]) == (6, steps, updates)
 

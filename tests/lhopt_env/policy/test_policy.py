@@ -19,11 +19,11 @@ def test_a_policy_survives_its_file(make_policy, tmp_path):
     assert np.array_equal(loaded.act(observations), policy.act(observations))
 
 
-def test_the_move_is_the_mean_log_factor(make_policy):
-    policy = make_policy(actions=["momentum"])
-    policy.weights["1.weight"][:] = 0
-    policy.weights["1.bias"][:] = np.log([0.1, 0.2, 0.7])
-    assert policy.act(np.zeros(len(policy.observation_names))) == pytest.approx([0.6 * np.log(4 / 3)])
+def test_a_discrete_move_is_the_mean_log_factor():
+    settings = PolicySettings(actions=["momentum"], observers=["progress"], tensor_actions=[], tensor_observers=[])
+    weights = {"centre": [0], "spread": [1], "0.weight": np.zeros((3, 1)), "0.bias": np.log([0.1, 0.2, 0.7])}
+    policy = Policy(settings, weights)
+    assert policy.act(np.zeros(1)) == pytest.approx([0.6 * np.log(4 / 3)])
     with pytest.raises(ValueError, match="make_env"):
         policy.act(np.zeros(3))
 
