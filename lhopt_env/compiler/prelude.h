@@ -77,20 +77,28 @@ INLINE long place(float index, long length, int *refused) {
     return 0;
 }
 
+/* A `memcpy` of unknown length is a call, for the sake of which gcc keeps a loop's sums in memory. */
+#if LANES == 16
+#define READ_FIRST(x, from, count) x = __builtin_ia32_loadups512_mask(from, x, (1 << count) - 1)
+#define WRITE_FIRST(to, x, count) __builtin_ia32_storeups512_mask(to, x, (1 << count) - 1)
+#elif LANES == 8
+#define READ_FIRST(x, from, count) x = __builtin_ia32_maskloadps256((const V *)from, (I){NUMBERS} < (int32_t)count)
+#define WRITE_FIRST(to, x, count) __builtin_ia32_maskstoreps256((V *)to, (I){NUMBERS} < (int32_t)count, x)
+#else
+#define READ_FIRST(x, from, count) memcpy(&x, from, 4 * count)
+#define WRITE_FIRST(to, x, count) memcpy(to, &x, 4 * count)
+#endif
+
 INLINE V read_floats(const float *from, long count) {
     V x = {0};
-#if LANES == 16
-    if (count < LANES) return __builtin_ia32_loadups512_mask(from, x, (1 << count) - 1);
-#endif
-    memcpy(&x, from, 4 * count);
+    if (count < LANES) READ_FIRST(x, from, count);
+    else memcpy(&x, from, sizeof x);
     return x;
 }
 
 INLINE void write_floats(float *to, V x, long count) {
-#if LANES == 16
-    if (count < LANES) return __builtin_ia32_storeups512_mask(to, x, (1 << count) - 1);
-#endif
-    memcpy(to, &x, 4 * count);
+    if (count < LANES) WRITE_FIRST(to, x, count);
+    else memcpy(to, &x, sizeof x);
 }
 
 INLINE V first(V x, long count) { return count == LANES ? x : pick((I){NUMBERS} < (int32_t)count, x, splat(0)); }
